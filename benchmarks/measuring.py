@@ -1,0 +1,53 @@
+"""What the benchmarks share: a fresh process per measurement, its peak memory, and a table."""
+
+import multiprocessing
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import psutil
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    """The median time of `work`."""
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def _watched(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, float]:
+    process, done, peak = psutil.Process(), threading.Event(), 0
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.02):
+            memory = process.memory_info()
+            peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+
+    threading.Thread(target=watch, daemon=True).start()
+    result = function(*arguments)
+    done.set()
+    return result, peak / 1e9
+
+
+def isolated(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """The result of `function` in a new process, and that process's peak memory in GB, without mapped files."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_watched, function, arguments).result()
+
+
+def show(title: str, rows: list[dict[str, Any]]) -> None:
+    """Print `rows` as a Markdown table."""
+    table = Table(*rows[0], title=title, box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*(f"{value:.3g}" if isinstance(value, float) else str(value) for value in row.values()))
+    Console(width=140).print(table)

@@ -1,0 +1,48 @@
+"""The fast path computes the same model as the plain equations in benchmarks/literal.py."""
+
+import pytest
+import torch
+from literal import LiteralAttenRF
+
+from neural_encoding.nets.atten_rf import AttenRFNet, Core
+from neural_encoding.nets.backbone import Backbone
+from neural_encoding.nets.extraction import Extractor
+
+CAPTIONS = [[4, 19], [1, 2, 3, 5, 8, 13, 19], [19], [7, 7, 9, 19], [2, 1, 6, 19]]
+
+
+def literal_name(name):
+    return name.replace("core.backbone.net", "backbone").removeprefix("captioner.").removeprefix("readout.")
+
+
+@pytest.mark.parametrize(("architecture", "size"), [("resnet18", 256), ("resnet50", 96)])
+def test_losses_predictions_and_gradients_match(architecture, size):
+    torch.manual_seed(0)
+    literal = LiteralAttenRF(architecture, n_voxels=6, n_words=20, width=32).eval()
+    for module in literal.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            for values in (module.weight, module.running_var):
+                values.data.uniform_(0.5, 1.2)
+            for values in (module.bias, module.running_mean):
+                values.data.normal_(0, 0.1)
+    literal.score.weight.data *= 10  # attention far from uniform
+    literal.fields.data.normal_(0.5, 1)
+    net = AttenRFNet(Core(Backbone(architecture, False, size), tune=True), n_voxels=6, n_words=20, width=32).eval()
+    theirs = literal.state_dict()
+    net.load_state_dict({name: theirs.get(literal_name(name), value) for name, value in net.state_dict().items()})
+
+    pixels, responses = torch.rand(5, size, size, 3), torch.randn(5, 6)
+    expected = literal(pixels, CAPTIONS, responses)
+    with torch.no_grad():
+        [trunk] = Extractor(net.core.backbone, [net.core.tap], torch.float32)(pixels)
+        torch.testing.assert_close(net(trunk, CAPTIONS), expected.pop("predictions"), atol=1e-5, rtol=1e-3)
+    losses = net.losses(trunk, CAPTIONS, responses)
+    torch.testing.assert_close(losses, expected, atol=0, rtol=1e-4)
+
+    sum(losses.values()).backward()
+    sum(expected.values()).backward()
+    wanted = {name: parameter.grad for name, parameter in literal.named_parameters() if parameter.requires_grad}
+    found = {literal_name(name): p.grad for name, p in net.named_parameters() if p.requires_grad}
+    assert found.keys() == wanted.keys()
+    for name, gradient in wanted.items():
+        assert (found[name] - gradient).norm() < 2e-3 * gradient.norm(), name
