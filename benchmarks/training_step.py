@@ -45,7 +45,9 @@ def time_literal() -> float:
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=1e-4)
 
     def step(n: int = BATCH) -> float:
-        literal_step(model, optimizer, torch.from_numpy(pixels[:n]).to(responses.device) / 255, captions[:n], responses[:n])
+        literal_step(
+            model, optimizer, torch.from_numpy(pixels[:n]).to(responses.device) / 255, captions[:n], responses[:n]
+        )
         return model.bias[0].item()  # waits for a card to finish
 
     step(BATCH if responses.is_cuda else 2)
@@ -72,7 +74,15 @@ def time_ours(precision: str, n_voxels: int, captioned: bool) -> tuple[float, fl
 
 def main() -> None:
     literal, literal_memory = isolated(time_literal)
-    rows = [{"step": "literal.py, float32", "seconds": literal, "ratio": 1.0, "GB": literal_memory, "filling the cache, s": "-"}]
+    rows = [
+        {
+            "step": "literal.py, float32",
+            "seconds": literal,
+            "ratio": 1.0,
+            "GB": literal_memory,
+            "filling the cache, s": "-",
+        }
+    ]
     for label, precision, n_rois, captioned in [
         ("bfloat16", "bfloat16", 1, True),
         ("float32", "float32", 1, True),

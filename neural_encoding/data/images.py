@@ -131,7 +131,7 @@ def as_images(source: Any) -> Images:
             source = image_files(folder / "images")
         if not source:
             raise FileNotFoundError(f"{folder} holds no images")
-    shape = getattr(source, "shape", ())
+    shape: tuple[int, ...] = getattr(source, "shape", ())
     if isinstance(source, Image.Image) or len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4)):
         source = [source]
     items = source if hasattr(source, "dtype") and len(shape) > 2 else list(source)

@@ -260,6 +260,7 @@ class BackboneModel(Model):
             raise ValueError(f"A run may name an architecture, not a place to fetch one from: {name}")
         self.backbone = Backbone(name, self.settings.pretrained and not saved, self.image_size).to(self.device)
         self.facts["architecture"], self._extractor = self.backbone.architecture, None
+        self._opened: dict[tuple[Images, Tap], Features] = {}
         return self.backbone
 
     def _extract(self, pixels: Tensor) -> list[Tensor]:
@@ -268,10 +269,18 @@ class BackboneModel(Model):
         return self._extractor(pixels)
 
     def _features(self, images: Images, taps: list[Tap] | None = None) -> list[Features]:
-        return cached_features(Extractor(self.backbone, taps or self._taps(), self.dtype), images)
+        "Cached maps. Those that this fit has opened stay open: tuning changes the weights that name the entries."
+        taps = taps or self._taps()
+        if missing := [tap for tap in taps if (images, tap) not in self._opened]:
+            found = cached_features(Extractor(self.backbone, missing, self.dtype), images)
+            self._opened.update({(images, tap): maps for tap, maps in zip(missing, found)})
+        return [self._opened[images, tap] for tap in taps]
 
     def _respond(self, pixels: Tensor) -> Tensor:
         return self._head(*self._extract(pixels))
+
+    def _predict_test(self, data: Dataset) -> Tensor:
+        return self._predict_rows(self._features(data.images), data.test)
 
     def _predict_rows(self, features: list[Features], rows: Rows) -> Tensor:
         return torch.cat([self._head(*(maps[batch] for maps in features)) for batch in batches_of(rows, 64)])

@@ -219,7 +219,7 @@ def _sweep_partials(path: Path) -> None:
 
 @contextmanager
 def claim(path: PathLike, config: dict[str, Any], overwrite: bool = False) -> Iterator[RunFolder]:
-    "Hold `path` for the fit that `config` describes. If that fit fails before it has anything to keep, no trace is left."
+    "Hold `path` for the fit that `config` describes. One that fails before its first epoch leaves no trace."
     path = Path(path)
     if path.is_file():
         raise FileExistsError(f"{path} is a file; a run needs a folder")

@@ -57,7 +57,7 @@ def _sweep(inputs: _Inputs, pooling: Tensor | None, upstream: _Upstream | None) 
             else pooling.to(dtype).expand(len(maps[images]), -1, -1) @ maps[images]
         )
         inner, inner_slope = _g(pooled, learning)
-        inner, inner_grads = inner.to(dtype), []
+        inner, inner_grad = inner.to(dtype), torch.zeros_like(inner) if learning else inner
         for voxels in voxel_blocks:
             atten_rf = attention[images, None] * fields[voxels]  # equation 4
             f, slope = _g(atten_rf.to(dtype) @ inner, learning)  # equation 5
@@ -69,10 +69,9 @@ def _sweep(inputs: _Inputs, pooling: Tensor | None, upstream: _Upstream | None) 
                 field_grad = (through @ inner.mT) * grad
                 grads.fields[voxels] += (field_grad * attention[images, None]).sum(dim=0)
                 grads.attention[images] += (field_grad * fields[voxels]).sum(dim=1)
-                term = (atten_rf * grad).to(dtype).mT @ through
-                inner_grads = [inner_grads[0].add_(term) if inner_grads else term.float()]
+                inner_grad += (atten_rf * grad).to(dtype).mT @ through
         if learning:
-            pooled_grad = inner_slope.mul_(inner_grads[0]).to(dtype)
+            pooled_grad = inner_slope.mul_(inner_grad).to(dtype)
             grads.maps[images] = (
                 pooled_grad if pooling is None else pooling.T.to(dtype).expand(len(inner), -1, -1) @ pooled_grad
             )
@@ -112,7 +111,7 @@ class FieldReadout(nn.Module):
 
     def __init__(self, n_voxels: int, n_channels: int, grid: int = 14) -> None:
         super().__init__()
-        self.fields = nn.Parameter(torch.rand(n_voxels, grid * grid))
+        self.fields = nn.Parameter(torch.empty(n_voxels, grid * grid).uniform_(0.45, 0.55))
         self.weight = nn.Parameter(0.01 * torch.randn(n_voxels, n_channels))
         self.bias = nn.Parameter(torch.zeros(n_voxels))
 

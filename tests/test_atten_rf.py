@@ -1,0 +1,67 @@
+"""The scientific rules that are particular to Atten-RF. test_every_model.py has the rest."""
+
+import numpy as np
+import pytest
+import torch
+from conftest import TINY, write_folder
+
+import neural_encoding as ne
+from neural_encoding.nets.backbone import Backbone
+
+
+def test_test_captions_reach_scores_only_when_asked_for(small):
+    for row in small.test:
+        small.captions[row] = ["a zebra and a star and a star"]
+    own, true = (ne.fit(small, **TINY, test_captions=which) for which in ("own", "true"))
+    assert "zebra" not in own.words
+    np.testing.assert_array_equal(true.predict(small.images[small.test]), own.run.predictions)
+    assert not np.array_equal(true.run.predictions, own.run.predictions)
+    assert 0 <= own.facts["test_top5_teacher_forced"] <= 1
+
+
+def test_uncaptioned_stimuli_learn_from_outside_captions_without_the_test_images(small, folder, capsys):
+    name = small.stimuli.image[small.test[0]]
+    with (folder / "captions.csv").open("a") as file:
+        file.write(f"{name}.png,a zebra\n")
+    small.captions = [[] for _ in small.captions]
+    model = ne.fit(small, **TINY, captions_from=folder)
+    assert f"Dropped {len(small.test)} of 60" in capsys.readouterr().err
+    assert "circle" in model.words
+    assert "zebra" not in model.words
+    assert model.run.history.caption_loss.diff().iloc[-1] < 0
+
+
+def test_changed_outside_captions_are_another_fit(small, tmp_path):
+    corpus = write_folder(ne.simulate(20, seed=1, image_size=48), tmp_path / "corpus")
+    ne.fit(small, **TINY, captions_from=corpus, out=tmp_path / "run")
+    with (corpus / "captions.csv").open("a") as file:
+        file.write("scene00001.png,a zebra\n")
+    with pytest.raises(FileExistsError):
+        ne.fit(small, **TINY, captions_from=corpus, out=tmp_path / "run")
+
+
+def test_only_the_last_stage_leaves_its_pretrained_weights(small):
+    model = ne.fit(small, **TINY | {"backbone": "resnet18.a1_in1k", "pretrained": True})
+    tuned = model.backbone.net.state_dict()
+    for name, pretrained in Backbone("resnet18.a1_in1k", True, 64).net.state_dict().items():
+        is_trained = name.startswith("layer4") and name.endswith(("weight", "bias"))
+        assert torch.equal(tuned[name].cpu(), pretrained) != is_trained, name
+        assert (tuned[name].cpu() - pretrained).abs().max() < 14 * 3e-4  # 14 steps of Adam at 1e-4
+
+
+def test_validation_uses_own_captions_and_the_best_epoch_is_kept(small):
+    from neural_encoding.data.trials import choose_tenth
+
+    model = ne.fit(small, **TINY | {"epochs": 30, "patience": 2, "learning_rate": 0.03})
+    history = model.run.history
+    assert history.val_loss.idxmin() == len(history) - 3
+    rows = small.train[choose_tenth(small.stimuli.image[small.train], "validation")]
+    errors = (model.predict(small.images[rows]) - small.responses[rows]) / small.responses[small.train].std(axis=0)
+    assert np.mean(errors**2) == pytest.approx(history.val_loss.min(), rel=1e-3)
+
+
+def test_the_papers_preset(small):
+    model = ne.fit(small, **TINY, preset="paper")
+    settings, history = model.settings, model.run.history
+    assert settings.learning_rate == settings.backbone_learning_rate == settings.field_learning_rate == 1e-3
+    assert (history.val_loss > history.val_mse + history.val_caption_loss).all()
