@@ -23,9 +23,10 @@ class LiteralAttenRF(nn.Module):
 
     def __init__(self, backbone: str, n_voxels: int, n_words: int, width: int = 512) -> None:
         super().__init__()
-        self.backbone: Any = timm.create_model(backbone, num_classes=0, global_pool="").eval().requires_grad_(False)
-        self.backbone.layer4.requires_grad_(True)
-        channels = self.backbone.feature_info[-1]["num_chs"]
+        network: Any = timm.create_model(backbone, num_classes=0, global_pool="").eval().requires_grad_(False)
+        self.backbone = network
+        network.layer4.requires_grad_(True)
+        channels: int = network.num_features
         self.key, self.query = nn.Linear(channels, width), nn.Linear(width, width)
         self.score = nn.Linear(width, 1, bias=False)
         self.first_h, self.first_c = nn.Linear(channels, width), nn.Linear(channels, width)
