@@ -12,17 +12,12 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from .scores import Entry, average, gather, roi_means
+from .scores import Entry, average, gather, require_name, roi_means
 from .statistics import Difference, fdr, paired_bootstrap
 from ..metrics import Floats
 
 # %% ../../nbs/5_analysis/52_comparison.ipynb #c5
 _COLUMNS = ["model", "reference", "roi", "metric", *Difference._fields, "n", "varies", "simulated"]
-
-
-def _require_model(name: str, known: Any) -> None:
-    if name not in set(known):
-        raise ValueError(f"No run is called {name!r}; choose from {', '.join(dict.fromkeys(known))}")
 
 
 def paired_t_test(gaps: Floats) -> Difference:
@@ -34,7 +29,7 @@ def paired_t_test(gaps: Floats) -> Difference:
 
 
 def _t_tests(scores: pd.DataFrame, reference: str, metric: str, varies: str) -> pd.DataFrame:
-    _require_model(reference, scores.model)
+    require_name(reference, scores.model)
     keys = ["subject", "seed", "roi", "voxel"]
     theirs = scores.loc[scores.model == reference, [*keys, metric]].rename(columns={metric: "theirs"})
     pairs = scores[scores.model != reference].merge(theirs, on=keys)
@@ -108,7 +103,7 @@ def compare_images(runs: Any, reference: str, n_resamples: int = 2000) -> pd.Dat
     groups: dict[tuple[str, str], list[Entry]] = {}
     for entry in gather(runs):
         groups.setdefault((entry.subject, entry.model), []).append(entry)
-    _require_model(reference, [model for _, model in groups])
+    require_name(reference, [model for _, model in groups])
     rows = [
         (subject, model, reference, roi, "pcc", *found, len(ours[0].run.stimuli), "test images", ours[0].run.simulated)
         for (subject, model), ours in groups.items()
@@ -126,7 +121,7 @@ def voxel_pairs(scores: pd.DataFrame, first: str, second: str, threshold: float)
     means = average(scores, ["subject", "model", "roi", "voxel"])
     sides = []
     for side, model in {"first": first, "second": second}.items():
-        _require_model(model, scores.model)
+        require_name(model, scores.model)
         rows = means.loc[means.model == model, ["subject", "roi", "voxel", "simulated", "pcc"]]
         sides.append(rows.rename(columns={"pcc": side}))
     pairs = sides[0].merge(sides[1]).dropna()

@@ -6,7 +6,7 @@
 __all__ = ['COLOURS', 'SHAPES', 'simulate']
 
 # %% ../../nbs/1_data/18_simulation.ipynb #c2
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -80,22 +80,24 @@ def _signal(scenes: list[list[_Thing]], voxels: pd.DataFrame) -> NDArray[np.floa
 # %% ../../nbs/1_data/18_simulation.ipynb #c8
 def simulate(
     n_images: int = 600,
-    n_voxels: int = 16,  # in each ROI
+    n_voxels: int | Sequence[int] = 16,  # in each ROI, or in each in turn
     *,
     rois: Mapping[str, str] | None = None,  # the kind of voxel by ROI name; by default position, colour and shape
     repeats: int = 3,
     noise: float = 0.7,  # the typical s.d. of a trial's noise; the signal's is 1
     image_size: int = 128,
+    n_test: int | None = None,  # the last so many images are the test set; by default it is a tenth
     seed: int = 0,
     subject: int = 1,  # subjects with one `seed` see the same scenes with different voxels
 ) -> Dataset:
     "A simulated dataset. The columns of `voxels` that start with `true_` hold what was planted."
-    if n_images < 2 or min(n_voxels, repeats) < 1:
+    if n_images < 2 or np.min(n_voxels) < 1 or repeats < 1:
         raise ValueError(f"Need 2 or more images, a voxel and a repeat, got {n_images}, {n_voxels} and {repeats}")
     scene_rng, rng = np.random.default_rng([seed, 0]), np.random.default_rng([seed, 1, subject])
     scenes = [_scene(scene_rng) for _ in range(n_images)]
     rois = rois or {f"simulated-{kind}": kind for kind in ("position", "colour", "shape")}
-    voxels = pd.concat([_plant(roi, kind, n_voxels, noise, rng) for roi, kind in rois.items()], ignore_index=True)
+    sized = zip(rois.items(), np.broadcast_to(n_voxels, len(rois)).tolist())
+    voxels = pd.concat([_plant(roi, kind, count, noise, rng) for (roi, kind), count in sized], ignore_index=True)
     shown = rng.permutation(np.tile(np.arange(n_images), repeats))
     noises = voxels.true_noise_sd.to_numpy() * rng.normal(size=(len(shown), len(voxels)))
     return Dataset.from_arrays(
@@ -103,6 +105,7 @@ def simulate(
         _signal(scenes, voxels)[shown] + noises,
         shown=shown,
         names=[f"scene{number:05}" for number in range(n_images)],
+        split=None if n_test is None else ["train"] * (n_images - n_test) + ["test"] * n_test,
         captions=[" and ".join(f"a {thing.colour} {thing.shape}" for thing in scene) for scene in scenes],
         stimuli=pd.DataFrame({"supercategory": [scene[0].shape for scene in scenes]}),
         voxels=voxels,
