@@ -19,7 +19,9 @@ def _create(name: str, pretrained: bool) -> Any:
     import torchvision
 
     if name == "alexnet":
-        return torchvision.models.alexnet(weights="IMAGENET1K_V1" if pretrained else None)
+        net = torchvision.models.alexnet(weights="IMAGENET1K_V1" if pretrained else None)
+        net.classifier = nn.Identity()  # 96% of the weights, which every run would store
+        return net
     return timm.create_model(name, pretrained=pretrained, num_classes=0, global_pool="")
 
 

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from .gaps import measured_together
+from .ridge import product
 
 # %% ../../nbs/3_solvers/32_romp.ipynb #c5
 def _comparable(top: Tensor) -> Tensor:
@@ -27,11 +28,12 @@ def _comparable(top: Tensor) -> Tensor:
 class _Columns:
     "Features with mean 0 and length 1, in float64. Constant ones become 0."
 
-    def __init__(self, features: Tensor, n_voxels: int) -> None:
+    def __init__(self, features: Tensor, n_voxels: int, dtype: torch.dtype) -> None:
         varies, values = features.amax(dim=0) > features.amin(dim=0), features.to(torch.float64, copy=True)
         self.mean = values.mean(dim=0)
         self.gain = torch.where(varies, 1 / torch.linalg.vector_norm(values.sub_(self.mean), dim=0), 0)
         self.values = values.mul_(self.gain)
+        self.rounded = values.T.to(dtype, memory_format=torch.contiguous_format).T  # for the product with y
         self.gram = values.T @ values if values.shape[1] <= min(8192, 32 * n_voxels) else None
 
     def blocks(self, support: Tensor) -> Tensor:
@@ -56,8 +58,9 @@ def _least_squares(columns: _Columns, products: Tensor, chosen: Tensor) -> Tenso
 
 
 def _pursue(columns: _Columns, centred: Tensor, sparsity: int) -> Tensor:
-    "The `(n_voxels, n_features)` weights of `(n_images, n_voxels)` responses."
-    products, floor = centred.T @ columns.values, 1e-6 * centred.square().sum(dim=0).sqrt()[:, None]
+    "The `(n_voxels, n_features)` weights of `(n_voxels, n_images)` responses."
+    products = product(centred, columns.rounded).double()
+    floor = 1e-6 * torch.linalg.vector_norm(centred, dim=1, keepdim=True, dtype=torch.float64)
     weights, chosen = torch.zeros_like(products), torch.zeros_like(products, dtype=torch.bool)
     going, u = torch.arange(len(products), device=products.device), products.abs()
     for _ in range(sparsity):
@@ -97,15 +100,16 @@ class Romp:
         sparsity = min(self.sparsity, *x.shape)
         self.weights, self.intercept = np.zeros((x.shape[1], y.shape[1]), np.float32), np.zeros(y.shape[1], np.float32)
         at_once = max(1, (2**21 if self.device.type == "cpu" else 2**26) // max(*x.shape, 9 * sparsity**2))
+        dtype = torch.float32 if y.dtype == np.float32 else torch.float64
         for rows, voxels in measured_together(y):
-            columns = _Columns(torch.from_numpy(x[rows]).to(self.device), len(voxels))
+            columns = _Columns(torch.from_numpy(x[rows]).to(self.device), len(voxels), dtype)
             for block in np.array_split(voxels, -(-len(voxels) // at_once)):
-                measured = torch.from_numpy(y.take(block, axis=1)[rows]).to(self.device, torch.float64)
-                first = measured[0].clone()  # taken off first, it leaves a constant voxel exactly 0
-                mean = measured.sub_(first).mean(dim=0)
+                measured = torch.from_numpy(y.take(block, axis=1)[rows]).T.to(self.device, dtype).contiguous()
+                first = measured[:, :1].clone()  # taken off first, it leaves a constant voxel exactly 0
+                mean = measured.sub_(first).mean(dim=1, keepdim=True)
                 weights = _pursue(columns, measured.sub_(mean), sparsity) * columns.gain
                 self.weights[:, block] = weights.T.cpu().numpy()
-                self.intercept[block] = (first + mean - weights @ columns.mean).cpu().numpy()
+                self.intercept[block] = ((first + mean)[:, 0] - weights @ columns.mean).cpu().numpy()
         return self
 
     def predict(self, features: ArrayLike) -> NDArray[np.float32]:
