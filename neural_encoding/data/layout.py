@@ -49,7 +49,7 @@ def subject_number(subject: int | str, n_subjects: int) -> int:
 SIMULATED_NOTE = "SIMULATED.txt"
 
 
-def provenance(source: str, subject: int, root: PathLike) -> dict[str, object]:
+def provenance(source: str, subject: int | str, root: PathLike) -> dict[str, object]:
     "The first entries of a Dataset's `meta`."
     simulated = {"simulated": True} if Path(root, SIMULATED_NOTE).exists() else {}
     return {"source": source, "subject": subject, **simulated}
