@@ -36,9 +36,10 @@ def _warnings(results: Results) -> list[str]:
     found: dict[str, list[str]] = {}
     for entry in results.entries:
         settings, folds = entry.run.config["settings"], entry.run.config.get("folds")
+        is_random = settings.get("pretrained") is False and entry.run.config["model"] not in ("gabor-fwrf", "gnet-fpf")
         cases = {
             "Simulated data, not recordings": entry.run.simulated and entry.subject,
-            "Random weights, not pretrained ones": settings.get("pretrained") is False and entry.model,
+            "Random weights, not pretrained ones": is_random and entry.model,
             "Scored with the test images' true captions": settings.get("test_captions") == "true" and entry.model,
             "An outside captioner, which may have seen the test images": settings.get("captioner") and entry.model,
             f"Scored on all images, by {folds}-fold cross-validation": folds and entry.model,

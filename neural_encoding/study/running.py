@@ -7,13 +7,15 @@ __all__ = ['fetch_weights', 'fit_table', 'run_study']
 
 # %% ../../nbs/7_interfaces/84_study.ipynb #c2
 from collections.abc import Iterable
-from functools import cache
+from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
 import pandas as pd
 
 from ..data.tables import write_table
 from ..files import PathLike, locked
+from ..models.registry import model_type
 from ..nets.backbone import Backbone
 from ..progress import say
 from ..report.collection import collect
@@ -24,21 +26,24 @@ from .jobs import Local, Slurm, await_earlier_jobs, note_failure, run_fits
 from .plan import Fit, plan_fits
 
 # %% ../../nbs/7_interfaces/84_study.ipynb #c5
-def fetch_weights(fits: Iterable[Fit]) -> None:
-    "Download the pretrained backbones of `fits`, or note why not."
-
-    @cache
-    def trouble_with(backbone: str, image_size: int) -> str | None:
-        try:
-            Backbone(backbone, True, image_size)
-        except (OSError, ValueError) as error:
-            return str(error)
+def _backbone_to_fetch(fit: Fit) -> str | None:
+    if not fit.settings.get("pretrained") or fit.settings.get("captioner"):
         return None
+    fixed = getattr(model_type(fit.model).settings_type, "backbone", None)
+    return fit.settings.get("backbone", "alexnet" if fixed == "gnet" else fixed)  # GNet can start from AlexNet's
 
-    for fit in fits:
-        backbone = fit.settings.get("pretrained") and fit.settings.get("backbone")
-        if backbone and (cause := trouble_with(backbone, fit.settings["image_size"])):
-            note_failure(fit, cause)
+
+def fetch_weights(fits: list[Fit]) -> None:
+    "Download the pretrained backbones of `fits`, or note why not."
+    needs = [_backbone_to_fetch(fit) for fit in fits]
+    for backbone in filter(None, dict.fromkeys(needs)):
+        try:
+            with suppress(ValueError):  # a wrong name or size is for the fit itself to report
+                Backbone(backbone, True, 224)
+        except OSError as error:
+            say(str(error))
+            for fit in compress(fits, [need == backbone for need in needs]):
+                note_failure(fit, str(error))
 
 # %% ../../nbs/7_interfaces/84_study.ipynb #c7
 _TABLES = ("voxel_scores", "scores", "summary", "comparisons")

@@ -1,0 +1,139 @@
+"""Reports, read in a real browser."""
+
+import os
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import skip_unless
+
+import neural_encoding as ne
+from neural_encoding.data.cortex import lay_on_cortex
+from neural_encoding.models.run import Run, claim
+
+NAMES = ["<script>document.title='x'</script>", r"$\oops$ & <b>", "=1+1"]
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    skip_unless(chromium and driver, "needs chromium and chromedriver")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    as_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    for flag in [*flags.split(), "disable-sync", f"user-data-dir={tmp_path_factory.mktemp('profile')}"]:
+        options.add_argument(f"--{flag}")
+    if as_root:
+        options.add_argument("--no-sandbox")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        yield opened
+
+
+def texts(browser, selector):
+    return browser.execute_script(
+        "return [...document.querySelectorAll(arguments[0])].map(one => one.textContent.trim())", selector
+    )
+
+
+def visit(browser, page):
+    """Open a page, and check that it is whole, needs nothing else, and fits a phone."""
+    browser.set_window_size(420, 800)
+    browser.get(page.as_uri())
+    assert browser.get_log("browser") == []
+    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+    assert browser.execute_script("return [...document.images].every(image => image.naturalWidth > 100 && image.alt)")
+    assert browser.execute_script("return [...document.links].every(link => document.querySelector(link.hash))")
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+
+
+def write_run(folder, data, model, noise, seed=0, **settings):
+    """A run whose predictions are the test responses plus noise."""
+    responses, rng = data.responses[data.test], np.random.default_rng([seed, len(model)])
+    config = {"format": 1, "model": model, "settings": settings | {"seed": seed}, "data": data.meta, "fingerprint": "x"}
+    predictions = (responses + noise * rng.normal(size=responses.shape)).astype(np.float32)
+    history = pd.DataFrame({"epoch": [1, 2], "loss": [1, 0.5], "val_loss": [1, 0.8]}) if model == "good" else None
+    run = Run(config, data.voxels, data.stimuli.iloc[data.test], responses, predictions, history, data.arrays)
+    with claim(folder, config) as claimed:
+        claimed.finish(run, {}, [])
+    return run
+
+
+@pytest.mark.xdist_group("browser")
+def test_a_report_shows_its_runs_and_keeps_names_as_text(cli, browser, tmp_path):
+    rois, means = dict.fromkeys(NAMES, "position"), []
+    for subject in (1, 2):
+        data = ne.simulate(200, 6, rois=rois, image_size=16, subject=subject)
+        data = lay_on_cortex(data) if subject == 1 else data
+        good = [write_run(tmp_path / "runs" / f"a{subject}{seed}", data, "good", 0.5, seed) for seed in (0, 1)]
+        means.append(np.mean([run.scores.pcc.mean() for run in good]))
+        for seed in (0, 1):
+            write_run(tmp_path / "runs" / f"b{subject}{seed}", data, "<i>poor", 3, seed)
+    cli("report", tmp_path / "runs", "--out", tmp_path, "--title", NAMES[0])
+    visit(browser, tmp_path / "index.html")
+
+    assert browser.title == NAMES[0]
+    assert not texts(browser, "script, b, i")
+    assert texts(browser, "#scores > .table thead th") == ["", *NAMES, "all"]
+    assert texts(browser, "#scores > .table .marked")[-1] == f"{np.mean(means):.3f} ± {np.std(means, ddof=1):.3f}"
+    assert "s.d. across 2 subjects" in texts(browser, "#scores caption")[0]
+    assert all("Simulated" in caption for caption in texts(browser, "section:not(#fits) caption"))
+    assert texts(browser, "#comparisons summary") == [
+        "Across subjects",
+        "Over test images",
+        "The Atten-RF paper's t-test",
+    ]
+    assert [len(texts(browser, f"#{name} img")) for name in ("noise-ceiling", "maps", "training")] == [1, 1, 2]
+    assert texts(browser, "#maps > p")[-1].startswith("subject 2: ")
+
+    fits = browser.find_element("css selector", "#fits details:last-of-type")
+    assert not fits.find_element("tag name", "table").is_displayed()
+    fits.find_element("tag name", "summary").click()
+    assert len(fits.find_element("tag name", "tbody").text.splitlines()) == 8
+
+
+@pytest.mark.xdist_group("browser")
+def test_a_study_of_four_models_on_real_recordings_opens_in_a_browser(cli, browser, recordings, tmp_path):
+    (tmp_path / "study.toml").write_text(f"""
+        datasets = ["{recordings}/v4/201025", "{recordings}/v4/190923"]
+        models = ["ridge", "resnet-fpf"]
+        [settings]
+        backbone = "resnet18.a1_in1k"
+        image_size = 48
+        max_features = 512
+        layers = ["layer3"]
+        epochs = 2
+        tune = false
+        [variants]
+        early = {{ model = "ridge", layers = ["layer1"] }}
+        late = {{ model = "ridge", layers = ["layer4"] }}
+    """)
+    assert "8 fits: 8 done" in cli("study", tmp_path / "study.toml", "--out", tmp_path)
+    visit(browser, tmp_path / "index.html")
+    assert texts(browser, "#scores > .table tbody th") == ["ridge", "resnet-fpf", "early", "late"]
+    assert all(float(cell.split()[0]) > 0.1 for cell in texts(browser, "#scores > .table td"))
+    assert texts(browser, "#scores summary")[1:] == ["201025", "190923"]
+    assert "no noise ceiling" in texts(browser, "#noise-ceiling p")[0]
+    assert not texts(browser, ".warning")
+
+
+@pytest.mark.parametrize("n_test", [1, 2, 20])
+def test_runs_with_nothing_to_score_still_get_a_page(n_test, cli, tmp_path):
+    split = ["test"] * n_test + ["train"] * (30 - n_test)
+    data = ne.Dataset.from_arrays(np.zeros((30, 8, 8, 3), np.uint8), np.ones((30, 2)), split=split)
+    runs = [tmp_path / name for name in ("first", "second")]
+    for run, tune in zip(runs, (True, False)):
+        write_run(run, data, "flat", 0, tune=tune)
+    cli("report", *runs, "--out", tmp_path)
+    page = (tmp_path / "index.html").read_text()
+    assert "flat (tune=False)" in page and "0 of 2" in page and ">nan" not in page
+
+
+def test_report_refuses_what_is_not_a_run(cli, small, tmp_path):
+    cli("report", tmp_path, "--out", tmp_path, fails="is not a run")
+    write_run(tmp_path / "run", small, "good", 1)
+    cli("report", tmp_path / "run", "--out", tmp_path, "--reference", "best", fails="choose a reference from good")
+    assert not (tmp_path / "index.html").exists()
