@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from .images import Images, as_images, image_files
-from .tables import read_table, read_text
+from .tables import composed, read_table, read_text
 from ..files import PathLike, digest
 from ..progress import say, track
 
@@ -28,7 +28,7 @@ def _coco_captions(path: Path) -> list[tuple[str, str]]:
     text = read_text(path)
     try:
         coco = json.loads(text)
-        names = {image["id"]: image["file_name"] for image in coco["images"]}
+        names = {image["id"]: composed(image["file_name"]) for image in coco["images"]}
         return [(names[entry["image_id"]], entry["caption"].strip()) for entry in coco["annotations"]]
     except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not in COCO's caption format ({type(error).__name__}: {error})") from error
@@ -89,12 +89,12 @@ class Corpus:
         if not Path(folder, "images").is_dir():
             raise FileNotFoundError(f"{folder} must be a folder with images/ and captions.csv or captions.json")
         captions = read_captions(folder)
-        files = [file for file in image_files(Path(folder, "images")) if file.name in captions]
+        files = [file for file in image_files(Path(folder, "images")) if composed(file.name) in captions]
         if not files:
             raise ValueError(f"{folder} has no captions.csv or captions.json that names a file in its images/")
         if len(files) < len(captions):
             say(f"{len(captions) - len(files)} captioned images are not in {Path(folder, 'images')}")
-        return cls(as_images(files), [captions[file.name] for file in files])
+        return cls(as_images(files), [captions[composed(file.name)] for file in files])
 
     def without(self, images: Images, stimuli: pd.DataFrame) -> "Corpus":
         "The corpus less the test `images`, which the rows of `stimuli` describe."

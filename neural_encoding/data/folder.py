@@ -16,7 +16,7 @@ from .dataset import Dataset
 from .layout import provenance
 from .responses import SUFFIXES, read_responses
 from .storage import read_dataset
-from .tables import read_table
+from .tables import composed, read_table
 from ..files import PathLike, digest
 from ..progress import say
 
@@ -37,7 +37,8 @@ def _read_trials(path: Path) -> pd.DataFrame:
 
 
 def _image_paths(folder: Path, names: pd.Series) -> list[Path]:
-    paths = [folder / name for name in names]
+    on_disk = {composed(path.name): path for path in folder.glob("*")}
+    paths = [on_disk.get(name, folder / name) for name in names]
     if missing := [path for path in paths if not path.is_file()]:
         raise FileNotFoundError(f"{missing[0]} is named in trials.csv but is missing ({len(missing)} missing in all)")
     return paths
