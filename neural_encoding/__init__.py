@@ -10,6 +10,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from neural_encoding.data.subjects import combine as combine
+
     from neural_encoding.data.dataset import Dataset as Dataset
     from neural_encoding.data.folder import load_dataset as load_dataset
     from neural_encoding.data.simulation import simulate as simulate
@@ -18,17 +20,22 @@ if TYPE_CHECKING:
     from neural_encoding.models.registry import load_model as load_model
     from neural_encoding.models.run import read_run as read_run
     from neural_encoding.models.run import roi_summary as roi_summary
+    from neural_encoding.solvers.ridge import Ridge as Ridge
+    from neural_encoding.solvers.romp import Romp as Romp
 
 # %% ../nbs/0_basics/00_package.ipynb #c5
 _HOMES = {
     "Dataset": "data.dataset",
     "load_dataset": "data.folder",
     "simulate": "data.simulation",
+    "combine": "data.subjects",
     "evaluate": "models.model",
     "fit": "models.registry",
     "load_model": "models.registry",
     "read_run": "models.run",
     "roi_summary": "models.run",
+    "Ridge": "solvers.ridge",
+    "Romp": "solvers.romp",
 }
 
 

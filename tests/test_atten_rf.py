@@ -65,3 +65,27 @@ def test_the_papers_preset(small):
     settings, history = model.settings, model.run.history
     assert settings.learning_rate == settings.backbone_learning_rate == settings.field_learning_rate == 1e-3
     assert (history.val_loss > history.val_mse + history.val_caption_loss).all()
+
+
+@pytest.mark.parametrize(
+    ("switch", "captioner_matters"),
+    [
+        ({}, True),
+        ({"attention": False}, False),
+        ({"atten_rf": False}, False),
+        ({"receptive_field": False}, False),
+        ({"channel_attention": False, "tune": False}, True),
+        ({"multitask": True}, True),
+        ({"earlier_layers": "layer1,layer3"}, True),
+    ],
+)
+def test_variants_cut_what_they_name_and_reload(small, tmp_path, switch, captioner_matters):
+    model = ne.fit(small, **TINY | {"epochs": 1}, **switch, out=tmp_path)
+    loaded, images = ne.load_model(tmp_path), small.images[small.test]
+    np.testing.assert_allclose(before := loaded.predict(images), model.run.predictions, atol=1e-5)
+    assert ("category_loss" in model.run.history) == ("multitask" in switch)
+    has_equation_3 = any("channel_attention" in name for name in model.net.state_dict())
+    assert has_equation_3 == (not switch.keys() & {"channel_attention", "receptive_field"})
+    assert (np.ptp(model.attention(images)[0].maps) == 0) == ("attention" in switch)
+    loaded.net.captioner.score.weight.mul_(-50)
+    assert np.array_equal(loaded.predict(images), before) != captioner_matters

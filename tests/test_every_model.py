@@ -11,7 +11,7 @@ from conftest import TINY
 import neural_encoding as ne
 from neural_encoding.models.registry import MODELS, model_type
 
-QUICK = {}
+QUICK = {"gabor-fwrf": {"frequencies": 3, "top_frequency": 8}, "cnn-romp": {"layers": "layer1.1,layer4.1"}}
 
 
 def fit_tiny(data, name):

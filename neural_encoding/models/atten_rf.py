@@ -7,19 +7,27 @@ __all__ = ['AttenRFSettings', 'AttenRF']
 
 # %% ../../nbs/4_models/46_atten_rf.ipynb #c2
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from ..data.dataset import Dataset
+from ..data.images import Images
+from ..data.trials import Rows
 from .captioning import CaptioningModel, CaptionSettings
-from .model import Task, batches_of
+from .model import HeldOut, Task, batches_of
+from .pools import Pool
+from .ridge import ridge_head
+from .settings import Listed
 from .trained import voxel_scores
-from ..nets.atten_rf import AttenRFNet, Core
+from ..nets.atten_rf import AttenRFNet, CaptionNet, Core
+from ..nets.extraction import Tap
 from ..nets.grid import field_penalty, upright
+from ..nets.linear import LinearHeads
 from ..solvers.training import History, Losses
 
 # %% ../../nbs/4_models/46_atten_rf.ipynb #c5
@@ -37,8 +45,32 @@ class AttenRFSettings(CaptionSettings):
     "The validation loss that decays the learning rates, stops training and picks the epoch."
     test_captions: Literal["own", "true"] = "own"
     "`true` scores the test images with attention from their first true caption, which `predict` never has."
+    attention: bool = True
+    "False: the captioner sees every position equally (the paper's w/o Atten)."
+    receptive_field: bool = True
+    "False: the captioner is trained alone, and ridge regression reads its encoder's mean maps (w/o RF)."
+    atten_rf: bool = True
+    "False: the fields are not multiplied by the attention (w/o Atten-RF)."
+    channel_attention: bool = True
+    "False leaves out equation 3."
+    multitask: bool = False
+    "True adds the head that names each image's supercategory (section 5.2)."
+    earlier_layers: Annotated[list[str], Listed] = Field(default_factory=list)
+    "Frozen layers that the readout sees beside the last one, such as `layer2,layer3`."
+
+    @model_validator(mode="after")
+    def _need_the_readout(self) -> Self:
+        if not self.receptive_field and (self.multitask or self.earlier_layers):
+            raise ValueError("multitask and earlier_layers need receptive_field")
+        return self
 
 # %% ../../nbs/4_models/46_atten_rf.ipynb #c6
+_COCO_SUPERCATEGORIES = (
+    *("person", "vehicle", "outdoor", "animal", "accessory", "sports"),
+    *("kitchen", "food", "furniture", "electronic", "appliance", "indoor"),
+)
+
+
 class AttenRF(CaptioningModel):
     "Predicts responses through the attention of its own caption."
 
@@ -49,30 +81,71 @@ class AttenRF(CaptioningModel):
 
     def receptive_fields(self) -> NDArray[np.float32]:
         "The `(n_voxels, grid, grid)` free fields, before attention, bumps up. Row 0 is the top of the image."
+        if not self.settings.receptive_field:
+            raise ValueError("This model was fitted with receptive_field=False")
         return upright(self.net.readout.fields[self.units.columns].unflatten(1, (self.settings.grid, -1)).cpu()).numpy()
 
-    def _assemble(self, core: Core, n_voxels: int) -> AttenRFNet:
-        settings = self.settings
-        return AttenRFNet(core, n_voxels, len(self.words), settings.width, settings.grid, settings.max_words)
+    def _note_categories(self, pools: list[Pool]) -> None:
+        if self.settings.multitask:
+            if not (found := {pool.categories[row] for pool in pools for row in pool.learning} - {""}):
+                raise ValueError("multitask needs categories: add categories.csv, or prepare NSD with --coco")
+            self.facts["categories"] = (
+                list(_COCO_SUPERCATEGORIES) if found <= {*_COCO_SUPERCATEGORIES} else sorted(found)
+            )
 
-    def _restore(self, weights: dict[str, Tensor]) -> None:
-        self._build(len(weights["readout.bias"]))
-        self.net.load_state_dict(weights)
+    def _assemble(self, core: Core, n_voxels: int) -> CaptionNet:
+        settings, layers = self.settings, list(self.backbone.shapes)
+        sizes = (len(self.words), settings.width, settings.grid, settings.max_words)
+        if not settings.receptive_field:
+            return CaptionNet(core, *sizes, settings.attention)
+        self.backbone.require_layers(settings.earlier_layers)
+        if late := [layer for layer in settings.earlier_layers if layers.index(layer) > layers.index(core.tap.layer)]:
+            raise ValueError(f"earlier_layers must be frozen, and {late[0]} comes after {core.tap.layer}")
+        return AttenRFNet(
+            core,
+            n_voxels,
+            *sizes,
+            attention=settings.attention,
+            atten_rf=settings.atten_rf and settings.attention,
+            channel_attention=settings.channel_attention,
+            n_categories=len(self.facts.get("categories", [])),
+            n_earlier_channels=sum(self.backbone.shapes[layer][2] for layer in settings.earlier_layers),
+        )
+
+    def _taps(self) -> list[Tap]:
+        return [self.net.core.tap, *(Tap(layer, self.settings.grid) for layer in self.settings.earlier_layers)]
 
     def _head(self, *maps: Tensor) -> Tensor:
-        return self.net(*maps)
+        if self.settings.receptive_field:
+            return self.net(maps[0], earlier=maps[1:])
+        return self.net.get_submodule("heads")([self._mean_maps(*maps)], len(self.units.mean))
 
-    def _fit(self, task: Task) -> History:
+    def _mean_maps(self, trunk: Tensor) -> Tensor:
+        return self.net.core(trunk).float().mean(dim=1, keepdim=True)
+
+    def _fit(self, task: Task) -> History | None:
         pools = self._prepare(task)
-        trunks = self._trunks(pools)
+        trunk, *earlier = self._features(task.images)
+        if not self.settings.receptive_field:
+            history = self._train_captioner(task, pools)
+            with torch.no_grad():
+                means = torch.cat([self._mean_maps(trunk[rows]) for rows in batches_of(task.train, 64)])
+            head, held_out = ridge_head(means, task.targets[task.train])
+            self.net.heads, self.held_out = LinearHeads([head]), HeldOut(task.train, held_out)
+            return history
+        trunks, numbers = self._trunks(pools), {name: n for n, name in enumerate(self.facts.get("categories", []))}
+        if earlier:
+            power = torch.cat([maps[task.learning[:256]].float().square().mean(dim=(0, 1, 2)) for maps in earlier])
+            self.net.earlier_scale.copy_((power + 0.01 * power.mean()).rsqrt())
 
         def batches(rng: np.random.Generator) -> Iterator[Losses]:
-            for rows, trunk, captions in self._batches(pools, trunks, rng):
-                yield self.net.losses(trunk, captions, task.targets[rows].to(self.device))
+            for step, maps, captions in self._batches(pools, trunks, rng):
+                labels = [numbers.get(pool.categories[row], -1) for pool, rows in zip(pools, step) for row in rows]
+                targets, categories = task.targets[step[0]].to(self.device), torch.tensor(labels, device=self.device)
+                yield self.net.losses(maps, captions, targets, [layer[step[0]] for layer in earlier], categories)
 
         def validate() -> dict[str, float]:
-            outputs = [self.net.predict_and_attend(trunks[0][rows]) for rows in batches_of(task.validation, 64)]
-            predictions, attention = (torch.cat(parts) for parts in zip(*outputs))
+            predictions, attention = self._attend_rows(task.images, task.validation)
             scores = voxel_scores(task.targets[task.validation].numpy(), predictions.cpu().numpy())
             scores |= self._validate_captions(pools, trunks)
             others = scores.get("val_caption_loss", 0) + field_penalty(attention, self.net.readout.fields).item()
@@ -80,13 +153,16 @@ class AttenRF(CaptioningModel):
 
         return self._train(task, batches, validate)
 
+    def _attend_rows(self, images: Images, rows: Rows, captions: list[list[str]] | None = None) -> list[Tensor]:
+        trunk, *earlier = self._features(images)
+        outputs = []
+        for batch in batches_of(rows, 64):
+            given = [self._encode(captions[row]) for row in batch] if captions else None
+            outputs.append(self.net.predict_and_attend(trunk[batch], given, [layer[batch] for layer in earlier]))
+        return [torch.cat(parts) for parts in zip(*outputs)]
+
     def _predict_test(self, data: Dataset) -> Tensor:
-        "Also records the captioner's test scores, which need the true captions and change no prediction."
-        [trunk], captions = self._features(data.images), data.captions
-        scores = self._caption_scores([(trunk, captions, data.test)])
-        self.facts |= {f"test_{name}": value for name, value in scores.items()}
-        if self.settings.test_captions == "own":
-            return self._predict_rows([trunk], data.test)
-        return torch.cat(
-            [self.net(trunk[rows], [self._encode(captions[row]) for row in rows]) for rows in batches_of(data.test, 64)]
-        )
+        self._score_test_captions(data)
+        if self.settings.test_captions == "true" and self.settings.receptive_field:
+            return self._attend_rows(data.images, data.test, data.captions)[0]
+        return super()._predict_test(data)

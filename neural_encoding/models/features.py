@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..data.images import Images
 from ..files import atomic_path, cache_folder, digest, locked
@@ -29,9 +29,9 @@ def pixel_batches(images: Images, size: int, device: torch.device, description: 
         yield torch.from_numpy(images[start : start + 64].resized(size)).to(device) / 255
 
 
-def weights_digest(module: nn.Module) -> str:
-    "Changes with any weight of `module`."
-    return digest(*(_raw(tensor) for tensor in module.state_dict().values()))
+def weights_digest(weights: dict[str, Tensor]) -> str:
+    "Changes with any of the `weights`."
+    return digest(*(_raw(tensor) for tensor in weights.values()))
 
 
 def _raw(tensor: Tensor) -> memoryview:
@@ -92,7 +92,9 @@ def _make_room(folder: Path, needed: int, keep: Sequence[Path]) -> None:
 def cached_features(extractor: Extractor, images: Images) -> list[Features]:
     "The maps of each of the extractor's taps for all `images`, computed unless the cache has them."
     backbone, dtype, folder = extractor.backbone, extractor.dtype, cache_folder() / "features"
-    source = digest(images.digest(), weights_digest(backbone), backbone.architecture, f"{backbone.image_size} {dtype}")
+    source = digest(
+        images.digest(), weights_digest(backbone.state_dict()), backbone.architecture, f"{backbone.image_size} {dtype}"
+    )
     paths = {
         tap: folder / f"{source}-{digest(tap.layer, str(extractor.shape(tap)))[:8]}.maps" for tap in extractor.taps
     }

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..data.dataset import Dataset
+from ..data.folder import load_dataset
 from ..data.images import Images, as_images
 from ..data.trials import Responses, Rows, choose_tenth, mean_and_sd
 from ..files import PathLike, digest
@@ -82,7 +83,7 @@ def _pose(data: Dataset, folder: RunFolder | None) -> tuple[Task, _Units]:
     targets = data.responses.take(first, axis=1)
     targets[data.test] = np.nan
     mean, sd = mean_and_sd(targets)
-    if not (sd > 0).any():
+    if len(sd) and not (sd > 0).any():
         raise ValueError("No voxel's responses vary over the training images")
     targets -= mean
     targets /= np.where(sd > 0, sd, np.nan)
@@ -135,6 +136,11 @@ class Model(ABC):
     def image_size(self) -> int:
         "The side of the square that images are resized to."
 
+    @staticmethod
+    def open_data(path: PathLike) -> Dataset:
+        "The dataset that this kind of model finds at `path`."
+        return load_dataset(path)
+
     def _outside_inputs(self) -> dict[str, str]:
         "A digest of the files behind each setting that is a path."
         return {}
@@ -163,18 +169,14 @@ class Model(ABC):
                 say(f"{out} already holds this fit")
                 return self._read(folder.path)
             stack.enter_context(torch.random.fork_rng(cards))
-            torch.manual_seed(self.settings.seed)
-            task, units = _pose(data, folder)
-            self.facts, self.words, self.units = {}, [], units.to(self.device)
-            history = self._fit(task)
-            self.net.eval().requires_grad_(False)
+            history = self._learn(*_pose(data, folder))
             with torch.no_grad():
                 found = self.units(self._predict_test(data)).cpu().numpy() if len(data.test) else data.responses[:0]
             stimuli, epochs = (
                 data.stimuli.iloc[data.test].reset_index(drop=True),
                 pd.DataFrame(history) if history else None,
             )
-            config["facts"] = self.facts
+            config |= {"settings": self.settings.model_dump(mode="json"), "facts": self.facts}
             self._run = Run(config, data.voxels, stimuli, data.responses[data.test], found, epochs, data.arrays)
             if folder:
                 folder.finish(self.run, self._weights(), self.words)
@@ -197,16 +199,26 @@ class Model(ABC):
         with claim(path, self.run.config, overwrite) as folder:
             folder.finish(self.run, self._weights(), self.words)
 
+    def _learn(self, task: Task, units: _Units) -> History | None:
+        torch.manual_seed(self.settings.seed)
+        self.facts, self.words, self.units = {}, [], units.to(self.device)
+        history = self._fit(task)
+        self.net.eval().requires_grad_(False)
+        return history
+
     def _weights(self) -> dict[str, Tensor]:
         return self.net.state_dict(prefix="net.") | self.units.state_dict(prefix="units.")
 
     def _read(self, path: PathLike) -> Self:
         self._run, (weights, self.words) = read_run(path), read_weights(path)
-        self.facts = self.run.config["facts"]
+        self.facts, self.settings = (
+            self.run.config["facts"],
+            self.settings.parse(self.run.config["settings"], self.name),
+        )
         try:
+            self.units = _Units(**part_of(weights, "units.")).to(self.device)
             with torch.random.fork_rng([]):
                 self._restore(part_of(weights, "net."))
-            self.units = _Units(**part_of(weights, "units.")).to(self.device)
         except (RuntimeError, KeyError, TypeError) as error:
             raise ValueError(f"The files in {path} do not belong together: {str(error)[:200]}") from error
         self.net.to(self.device).eval().requires_grad_(False)

@@ -11,7 +11,6 @@ from importlib import import_module
 from typing import Any
 
 from ..data.dataset import Dataset
-from ..data.folder import load_dataset
 from ..files import PathLike
 from .model import Model
 from .run import read_config
@@ -28,15 +27,17 @@ MODELS = {
     "cnn-romp": "icfvem.CnnRomp",
     "ridge": "ridge.LayerRidge",
     "rf-ridge": "rf_ridge.RfRidge",
+    "sentence-ridge": "sentence_ridge.SentenceRidge",
     "stack": "stack.Stack",
 }
 
 
 def model_type(name: str) -> type[Model]:
     "The class of the model called `name`."
-    if name not in MODELS:
-        raise ValueError(f"There is no model called {name!r}; choose from {', '.join(MODELS)}")
-    module, kind = MODELS[name].split(".")
+    known = MODELS | {"captioner": "captioner.CaptionerAlone"}  # fitted and loaded alike, but it predicts no voxel
+    if name not in known:
+        raise ValueError(f"There is no model called {name!r}; choose from {', '.join(known)}")
+    module, kind = known[name].split(".")
     return getattr(import_module(f"neural_encoding.models.{module}"), kind)
 
 
@@ -58,7 +59,7 @@ def fit(
 ) -> Model:
     "Fit the model called `model` to the training images of `data`, and score it on the test images."
     unfitted = create_model(model, settings, device)
-    data = data if isinstance(data, Dataset) else load_dataset(data)
+    data = data if isinstance(data, Dataset) else unfitted.open_data(data)
     return unfitted.fit(data if rois is None else data.select_rois(rois), out, overwrite)
 
 

@@ -16,6 +16,7 @@ from neural_encoding.models.linear import (
     mean_pcc_by_roi,
     plain_head,
     read_rows,
+    reduced,
     standardise_,
 )
 from .model import HeldOut, Task
@@ -54,7 +55,7 @@ class LayerRidge(LinearModel):
     def _fit(self, task: Task) -> None:
         targets = task.targets[task.train]
         limit = self.settings.max_features or (2**16 if len(targets) <= 2500 and targets.shape[1] <= 2000 else 5000)
-        taps = [self._reduced(layer, limit) for layer in self._begin(task)]
+        taps = [reduced(self.backbone, layer, limit) for layer in self._begin(task)]
         heads, best, scores = {}, torch.zeros_like(targets), pd.DataFrame()
         for tap, features in zip(track(taps, "Fitting layers"), self._features(task.images, taps)):
             heads[tap], held_out = ridge_head(read_rows(features, task.train), targets)

@@ -7,6 +7,7 @@ __all__ = ['Captions', 'Core', 'CaptionNet', 'AttenRFNet']
 
 # %% ../../nbs/2_nets/26_atten_rf.ipynb #c2
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,10 +46,12 @@ Captions = Sequence[Sequence[int] | None]
 class CaptionNet(nn.Module):
     "Captions images in `n_words` words."
 
-    def __init__(self, core: Core, n_words: int, width: int = 512, grid: int = 14, max_words: int = 40) -> None:
+    def __init__(
+        self, core: Core, n_words: int, width: int = 512, grid: int = 14, max_words: int = 40, attention: bool = True
+    ) -> None:
         super().__init__()
         self.core, self.max_words = core, max_words
-        self.captioner = Captioner(core.n_channels, core.side, n_words, width, grid)
+        self.captioner = Captioner(core.n_channels, core.side, n_words, width, grid, attention)
 
     def read(self, maps: Tensor, captions: Captions | None = None) -> Reading:
         "Read each image with its caption, or with the model's own where it has none."
@@ -69,37 +72,81 @@ class CaptionNet(nn.Module):
         scores = self.captioner.word_scores(reading.states[counted], dtype)
         return {"caption_loss": nn.functional.cross_entropy(scores, reading.words[counted])}
 
-# %% ../../nbs/2_nets/26_atten_rf.ipynb #c7
+# %% ../../nbs/2_nets/26_atten_rf.ipynb #c8
 class AttenRFNet(CaptionNet):
     "Also predicts `n_voxels` responses."
 
     def __init__(
-        self, core: Core, n_voxels: int, n_words: int, width: int = 512, grid: int = 14, max_words: int = 40
+        self,
+        core: Core,
+        n_voxels: int,
+        n_words: int,
+        width: int = 512,
+        grid: int = 14,
+        max_words: int = 40,
+        *,
+        attention: bool = True,  # False: the captioner attends uniformly
+        atten_rf: bool = True,  # False: the fields are not multiplied by its attention
+        channel_attention: bool = True,
+        n_categories: int = 0,  # of the multi-task head
+        n_earlier_channels: int = 0,
     ) -> None:
-        super().__init__(core, n_words, width, grid, max_words)
-        self.channel_attention = nn.Linear(core.n_channels, core.n_channels)
-        self.readout = FieldReadout(n_voxels, core.n_channels, grid)
+        super().__init__(core, n_words, width, grid, max_words, attention)
+        self.atten_rf, self.grid, n_channels = atten_rf, grid, core.n_channels + n_earlier_channels
+        self.channel_attention = nn.Linear(n_channels, n_channels) if channel_attention else None
+        self.readout = FieldReadout(n_voxels, n_channels, grid)
+        if n_earlier_channels:
+            self.earlier_scale = nn.Buffer(torch.ones(n_earlier_channels))
+        if n_categories:
+            hidden = [nn.Linear(core.n_channels, 512), nn.ReLU(), nn.Dropout(0.5)]
+            self.classifier = nn.Sequential(*hidden, nn.Linear(512, n_categories))
 
-    def _attended(self, maps: Tensor) -> Tensor:
-        "Equation 3. A gain per channel commutes with pooling, so it is applied before."
-        shares = self.captioner.pooling.mean(dim=0).to(maps.dtype).expand(len(maps), 1, -1)
-        return maps * self.channel_attention((shares @ maps).float()).sigmoid().to(maps.dtype)
+    def _readout_inputs(self, maps: Tensor, earlier: Sequence[Tensor], reading: Reading | None) -> tuple[Any, ...]:
+        "The maps after equation 3, α', and the pooling still to be done. A gain per channel commutes with pooling."
+        pooling, n_positions = self.captioner.pooling, self.grid**2
+        attention = pooling.new_full((len(maps), n_positions), 1 / n_positions)
+        if reading is not None and self.atten_rf:
+            attention = reading.mean_attention()[: len(maps)]
+        shares = pooling.mean(dim=0)
+        if earlier:
+            on_grid = [nn.functional.adaptive_avg_pool2d(m.permute(0, 3, 1, 2), self.grid) for m in earlier]
+            scaled = torch.cat([m.permute(0, 2, 3, 1).flatten(1, 2) for m in on_grid], dim=2) * self.earlier_scale.to(
+                maps
+            )
+            maps = torch.cat([pooling.to(maps).expand(len(maps), -1, -1) @ maps, scaled], dim=2)
+            shares = pooling.new_full((n_positions,), 1 / n_positions)
+        if self.channel_attention is not None:
+            means = shares.to(maps).expand(len(maps), 1, -1) @ maps
+            maps = maps * self.channel_attention(means.float()).sigmoid().to(maps)
+        return maps, attention, None if earlier else pooling
 
-    def predict_and_attend(self, trunk: Tensor, captions: Captions | None = None) -> tuple[Tensor, Tensor]:
+    def predict_and_attend(
+        self, trunk: Tensor, captions: Captions | None = None, earlier: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, Tensor]:
         "`(n_images, n_voxels)` predictions and α'. The captioner runs in float32, where rounding changes no word."
         maps = self.core(trunk)
-        attention = self.read(maps.float(), captions).mean_attention()
-        return self.readout(self._attended(maps), attention, self.captioner.pooling), attention
+        inputs = self._readout_inputs(maps, earlier, self.read(maps.float(), captions) if self.atten_rf else None)
+        return self.readout(*inputs), inputs[1]
 
-    def forward(self, trunk: Tensor, captions: Captions | None = None) -> Tensor:
-        return self.predict_and_attend(trunk, captions)[0]
+    def forward(self, trunk: Tensor, captions: Captions | None = None, earlier: Sequence[Tensor] = ()) -> Tensor:
+        return self.predict_and_attend(trunk, captions, earlier)[0]
 
-    def losses(self, trunk: Tensor, captions: Captions, targets: Tensor) -> dict[str, Tensor]:
-        "The terms of equation 13. `targets` are the responses to the first `len(targets)` images."
+    def losses(
+        self,
+        trunk: Tensor,
+        captions: Captions,
+        targets: Tensor,  # the responses to the first `len(targets)` images
+        earlier: Sequence[Tensor] = (),  # those images' earlier maps
+        categories: Tensor | None = None,  # of all images; -1 where unknown
+    ) -> dict[str, Tensor]:
+        "The terms of equation 13."
         maps = self.core(trunk)
         reading = self.read(maps, captions)
         losses = self.caption_losses(reading, captions, maps.dtype)
-        attention, attended = reading.mean_attention()[: len(targets)], self._attended(maps[: len(targets)])
-        losses["voxel_loss"] = self.readout.squared_error(attended, attention, self.captioner.pooling, targets)
+        attended, attention, pooling = self._readout_inputs(maps[: len(targets)], earlier, reading)
+        losses["voxel_loss"] = self.readout.squared_error(attended, attention, pooling, targets)
         losses["field_loss"] = field_penalty(attention, self.readout.fields)
+        if categories is not None and (categories >= 0).any():
+            scores = self.classifier(maps.mean(dim=1).float())
+            losses["category_loss"] = nn.functional.cross_entropy(scores, categories, ignore_index=-1)
         return losses

@@ -28,8 +28,8 @@ class LinearHead(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor, voxels: Tensor, projection: Tensor | None = None) -> None:
         super().__init__()
-        self.weight, self.bias, self.voxels = nn.Buffer(weight), nn.Buffer(bias), nn.Buffer(voxels)
-        self.register_buffer("projection", projection)
+        self.weight, self.bias, self.voxels = nn.Buffer(weight.contiguous()), nn.Buffer(bias), nn.Buffer(voxels)
+        self.register_buffer("projection", None if projection is None else projection.contiguous())
 
     def keeping(self, wanted: ArrayLike) -> "LinearHead":
         "This head for fewer voxels. `wanted` is a mask over all the model's voxels."

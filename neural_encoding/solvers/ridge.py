@@ -6,7 +6,6 @@
 __all__ = ['product', 'Solution', 'Spectrum', 'centre_responses', 'voxel_blocks', 'Ridge']
 
 # %% ../../nbs/3_solvers/31_ridge.ipynb #c2
-import platform
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
@@ -19,10 +18,11 @@ from torch import Tensor, nn
 def product(left: Tensor, right: Tensor) -> Tensor:
     "`left @ right` for two matrices."
     is_large = min(*left.shape, right.shape[1]) >= 64
-    if not (is_large and left.is_cpu and left.dtype == torch.float32 and platform.machine() in ("x86_64", "AMD64")):
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    if not (is_large and has_both and left.is_cpu and left.dtype == torch.float32):
         return left @ right
     image, filters = left.contiguous()[None, None].permute(0, 3, 1, 2), right.T.contiguous()[:, :, None, None]
-    return nn.functional.conv2d(image, filters).permute(0, 2, 3, 1)[0, 0]
+    return torch.mkldnn_convolution(image, filters, None, (0, 0), (1, 1), (1, 1), 1).permute(0, 2, 3, 1)[0, 0]
 
 # %% ../../nbs/3_solvers/31_ridge.ipynb #c8
 class Solution(NamedTuple):
@@ -61,9 +61,9 @@ class Spectrum:
         outside = 0 if self.is_complete else (responses.square().sum(dim=0) - squares.sum(dim=0)).clamp(min=0)
         return loadings, (self._removed.square() @ squares + outside) / self._slack.mean(dim=1, keepdim=True) ** 2
 
-    def solve(self, responses: Tensor) -> Solution:
-        "Fit centred `(n_stimuli, n_voxels)` responses."
-        loadings, estimates = self.estimates(responses)
+    def solve(self, responses: Tensor, estimated: tuple[Tensor, Tensor] | None = None) -> Solution:
+        "Fit centred `(n_stimuli, n_voxels)` responses, whose `estimates` may be at hand."
+        loadings, estimates = estimated or self.estimates(responses)
         by_voxel, loadings = responses.T.contiguous(), loadings.T
         padded = nn.functional.pad(estimates, (0, 0, 1, 1), value=torch.inf)
         pending = (estimates < padded[:-2]) & (estimates <= padded[2:])
