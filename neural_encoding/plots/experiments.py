@@ -43,7 +43,7 @@ def plot_gallery(
 def plot_ranking(ranking: pd.DataFrame, images: Images, title: str = "", simulated: bool = False) -> Figure:
     "The first six and the last six of the `images` that `rank_images` ranked."
     ends = pd.concat([ranking.head(6), ranking.tail(6)]).drop_duplicates("row")
-    labels = [f"{row.rank}. {Path(row.image).stem[-18:]}\n{row.response:.2f}" for row in ends.itertuples()]
+    labels = [f"{Path(row.image).stem[-22:]}\nrank {row.rank}: {row.response:.2f}" for row in ends.itertuples()]
     return plot_gallery(images[ends.row.to_numpy()].resized(256), labels, title, simulated)
 
 # %% ../../nbs/6_plots/78_experiments.ipynb #c6

@@ -71,8 +71,10 @@ def colour_scale(
     joined = pd.concat([pd.Series(values) for values in maps])
     if not pd.api.types.is_numeric_dtype(joined):
         names = joined.cat.categories if joined.dtype == "category" else pd.Index(joined.dropna().unique())
+        if len(names) > 100:
+            raise ValueError(f"A legend has room for 100 names, and these values have {len(names)}")
         few = len(names) <= len(COLOURS) and not cmap
-        palette = ListedColormap(COLOURS) if few else colormaps[cmap or "viridis"].resampled(len(names))
+        palette = ListedColormap(COLOURS) if few else colormaps.get_cmap(cmap or "viridis").resampled(len(names))
         codes = [names.get_indexer(pd.Series(values)) for values in maps]
         scale = Scale(ScalarMappable(Normalize(-0.5, palette.N - 0.5), palette), list(map(str, names)))
         return [np.where(code < 0, np.nan, code).astype(np.float32) for code in codes], scale
@@ -94,7 +96,14 @@ def add_key(figure: Figure, scale: Scale, label: str) -> None:
     elif scale.names:
         patches = [Patch(color=tuple(colour)) for colour in scale.colours.to_rgba(np.arange(len(scale.names)))]
         names = list(map(plain, scale.names))
-        figure.legend(patches, names, title=plain(label), loc="outside lower center", ncols=6, frameon=False)
+        figure.legend(
+            patches,
+            names,
+            title=plain(label),
+            loc="outside lower center",
+            ncols=max(1, int(figure.get_figwidth() / (0.7 + 0.08 * max(map(len, names))))),
+            frameon=False,
+        )
 
 
 def _paint(values: Values, greys: NDArray[np.floating], scale: Scale) -> NDArray[np.uint8]:
@@ -184,7 +193,14 @@ def draw_map(
     ax.set_axis_off()
 
 
-_WIDTHS = {"flat": 1.6, "slices": 1.2, "lateral": 1.6, "medial": 1.6, "posterior": 0.65, "ventral": 0.8}
+_WIDTHS = {
+    "flat": 1.5,
+    "slices": 1.3,
+    "lateral": 2.9,
+    "medial": 2.9,
+    "posterior": 1.15,
+    "ventral": 1.3,
+}  # for a height of 1
 
 
 def plot_map(
@@ -210,7 +226,7 @@ def plot_map(
     numbers, scale = colour_scale(list(maps.values()), cmap, limits)
     n_columns = min(len(maps), 2 if len(maps) in (2, 4) else 3) if len(views) == 1 else 1
     n_rows, widths = -(-len(maps) // n_columns), [_WIDTHS[view] for view in views] * n_columns
-    height = min(4.5, 11 / sum(widths))
+    height = min(4.5 if set(views) <= {"flat", "slices"} else 3, 11 / sum(widths))
     figure = new_figure(height * sum(widths), n_rows * height + 1, title, bool(meta.get("simulated")))
     axes = figure.subplots(n_rows, len(widths), squeeze=False, width_ratios=widths).reshape(-1, len(views))
     for row, name, its_numbers in zip(axes, maps, numbers):
