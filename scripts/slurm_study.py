@@ -50,8 +50,9 @@ pretrained = false
 image_size = 32
 width = 16
 max_words = 8
-epochs = 8
-patience = 8
+tune = false
+epochs = 25
+patience = 25
 
 [slurm]
 partition = "main"

@@ -77,10 +77,10 @@ def test_a_report_shows_its_runs_and_keeps_names_as_text(cli, browser, tmp_path)
 
     assert browser.title == NAMES[0]
     assert not texts(browser, "script, b, i")
-    assert texts(browser, "#scores > .table thead th") == ["", *NAMES, "all"]
-    assert texts(browser, "#scores > .table .marked")[-1] == f"{np.mean(means):.3f} ± {np.std(means, ddof=1):.3f}"
-    assert "s.d. across 2 subjects" in texts(browser, "#scores caption")[0]
-    assert all("Simulated" in caption for caption in texts(browser, "section:not(#fits) caption"))
+    assert texts(browser, "#scores > figure thead th") == ["", *NAMES, "all"]
+    assert texts(browser, "#scores > figure .marked")[-1] == f"{np.mean(means):.3f} ± {np.std(means, ddof=1):.3f}"
+    assert "s.d. across 2 subjects" in texts(browser, "#scores figcaption")[0]
+    assert all("Simulated" in caption for caption in texts(browser, "section:not(#fits) figcaption"))
     assert texts(browser, "#comparisons summary") == [
         "Across subjects",
         "Over test images",
@@ -113,14 +113,14 @@ def test_a_study_of_four_models_on_real_recordings_opens_in_a_browser(cli, brows
     """)
     assert "8 fits: 8 done" in cli("study", tmp_path / "study.toml", "--out", tmp_path)
     visit(browser, tmp_path / "index.html")
-    assert texts(browser, "#scores > .table tbody th") == ["ridge", "resnet-fpf", "early", "late"]
-    assert all(float(cell.split()[0]) > 0.1 for cell in texts(browser, "#scores > .table td"))
+    assert texts(browser, "#scores > figure tbody th") == ["ridge", "resnet-fpf", "early", "late"]
+    assert all(float(cell.split()[0]) > 0.1 for cell in texts(browser, "#scores > figure td"))
     assert texts(browser, "#scores summary")[1:] == ["201025", "190923"]
     assert "no noise ceiling" in texts(browser, "#noise-ceiling p")[0]
     assert not texts(browser, ".warning")
 
 
-@pytest.mark.parametrize("n_test", [1, 2, 20])
+@pytest.mark.parametrize("n_test", [0, 1, 2, 20])
 def test_runs_with_nothing_to_score_still_get_a_page(n_test, cli, tmp_path):
     split = ["test"] * n_test + ["train"] * (30 - n_test)
     data = ne.Dataset.from_arrays(np.zeros((30, 8, 8, 3), np.uint8), np.ones((30, 2)), split=split)
@@ -130,6 +130,21 @@ def test_runs_with_nothing_to_score_still_get_a_page(n_test, cli, tmp_path):
     cli("report", *runs, "--out", tmp_path)
     page = (tmp_path / "index.html").read_text()
     assert "flat (tune=False)" in page and "0 of 2" in page and ">nan" not in page
+
+
+def test_a_ragged_grid_on_nsd_is_set_beside_the_published_values(cli, tmp_path):
+    for subject in (1, 2):
+        data = ne.simulate(200, 3, rois={"FFA": "shape", "EBA": "shape"}, image_size=16, subject=subject)
+        data.meta = {"source": "nsd", "subject": subject}
+        cells = [("atten-rf", roi, seed) for roi in ("FFA", "EBA") for seed in (0, 1)]
+        cells += [("resnet-fpf", "FFA", 0), ("resnet-fpf", "EBA", 1)] + [("ridge", "EBA", 0)] * (subject == 1)
+        for model, roi, seed in cells:
+            write_run(tmp_path / f"{model}-{subject}-{roi}-{seed}", data.select_rois(roi), model, 1, seed)
+    cli("report", tmp_path, "--out", tmp_path)
+    page = (tmp_path / "index.html").read_text()
+    assert page.count(" (0.696)</td>") == 1  # the paper's r for Atten-RF in EBA
+    assert "How the protocols differ" in page
+    assert "(n = 1) †</td>" in page
 
 
 def test_report_refuses_what_is_not_a_run(cli, small, tmp_path):

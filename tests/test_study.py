@@ -22,7 +22,7 @@ from neural_encoding.study.running import run_study
 
 ROOT = Path(__file__).parents[1]
 TINY = '[settings]\nbackbone = "resnet18"\npretrained = false\nimage_size = 32\n'
-TRAINED = TINY + "width = 16\nmax_words = 8\nepochs = 6\npatience = 6\n"
+TRAINED = TINY + "width = 16\nmax_words = 8\ntune = false\nepochs = 15\npatience = 15\n"
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_a_second_call_does_only_what_is_missing_or_changed(cli, write_config, t
     assert "3 fits: 3 to do" in cli("study", config, "--out", out, "--dry-run")
     assert not out.exists()
 
-    assert "2 done, 1 failed" in cli("study", config, "--out", out, fails="broken: resnet18 has no layer 'layer9'")
+    assert "2 done, 1 failed" in cli("study", config, "--out", out, "--jobs", 2, fails="broken: resnet18 has no layer")
     assert "has no layer" in (out / "index.html").read_text()
     alone = ne.fit(tmp_path / "a.h5", "ridge", rois="=V1", backbone="resnet18", pretrained=False, image_size=32)
     scores = read_written_table(out / "scores.csv").set_index("roi")

@@ -57,24 +57,27 @@ _STYLE = """
 :root { --ink: #1c2530; --faint: #566270; --line: #dde2e8; --accent: #0065a0; color-scheme: light }
 * { box-sizing: border-box }
 body { margin: 0; font: 16px/1.55 system-ui, sans-serif; color: var(--ink); background: #fff; overflow-wrap: anywhere }
-header, main, footer, nav div { max-width: 64rem; margin: auto; padding: 0 1.25rem }
+header, main, footer, nav div { max-width: 76rem; margin: auto; padding: 0 1.25rem }
 h1 { font-size: 2rem; line-height: 1.2; margin: 2.5rem 0 .4rem }
 h2 { font-size: 1.35rem; margin: 0 0 .5rem }
 section { padding-top: 2.25rem; scroll-margin-top: 2rem }
 p { max-width: 48rem; margin: .5rem 0 1rem }
-header p, caption, footer { color: var(--faint) }
+header p, figcaption, footer { color: var(--faint) }
 header .warning { color: var(--ink); background: #fff4dc; border-left: 4px solid #e69f00; padding: .5rem .9rem }
 nav { position: sticky; top: 0; background: #fff; border-bottom: 1px solid var(--line); z-index: 1 }
 nav div { display: flex; gap: 1.5rem; overflow-x: auto; white-space: nowrap }
 nav a { color: var(--accent); text-decoration: none; padding: .6rem 0 }
 nav a:hover { text-decoration: underline }
 img { display: block; max-width: 100%; margin: 1rem 0 }
-.table { overflow: auto; max-height: 36rem; margin: 1rem 0 }
+.table { overflow: auto; max-height: 36rem }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; overflow-wrap: normal }
-caption { caption-side: top; text-align: left; padding-bottom: .4rem; min-width: min(36rem, 88vw) }
-th, td { padding: .35rem .8rem; border-bottom: 1px solid var(--line); text-align: left; font-weight: 400 }
+figure { margin: 1rem 0 }
+figcaption { font-size: .9rem; padding-bottom: .4rem }
+th, td { padding: .35rem .7rem; border-bottom: 1px solid var(--line); text-align: left; font-weight: 400 }
 td, thead th.value { text-align: right; white-space: nowrap }
 thead th { position: sticky; top: 0; background: #f3f5f8; font-weight: 600 }
+tbody th { min-width: 12rem }
+tbody th.short { min-width: 0; white-space: nowrap }
 tbody tr:hover { background: #f8fafc }
 .marked { font-weight: 700; color: var(--accent) }
 details { border-top: 1px solid var(--line); padding: .5rem 0 }
@@ -88,13 +91,14 @@ GENERATOR = '<meta name="generator" content="neural_encoding">'
 
 _TEMPLATE = """\
 {% macro table(block) %}
-<div class="table" tabindex="0"><table><caption>{{ block.caption }}</caption>
+<figure><figcaption>{{ block.caption }}</figcaption><div class="table" tabindex="0"><table>
 <thead><tr>{% for name in block.cells.columns %}
 <th scope="col"{% if loop.index > block.labels %} class="value"{% endif %}>{{ name }}</th>{% endfor %}</tr></thead>
 <tbody>{% for cells in block.cells.to_numpy() %}{% set row = loop.index0 %}
-<tr>{% for cell in cells %}{% if loop.index <= block.labels %}<th scope="row">{{ cell }}</th>{% else %}
+<tr>{% for cell in cells %}{% if loop.index <= block.labels %}
+<th scope="row"{% if cell | string | length < 25 %} class="short"{% endif %}>{{ cell }}</th>{% else %}
 <td{% if block.marked is not none and block.marked.iat[row, loop.index0 - block.labels] %} class="marked"{% endif %}>
-{{- cell }}</td>{% endif %}{% endfor %}</tr>{% endfor %}</tbody></table></div>
+{{- cell }}</td>{% endif %}{% endfor %}</tr>{% endfor %}</tbody></table></div></figure>
 {% endmacro %}
 {% macro show(blocks) %}{% for block in blocks %}
 {% if block is string %}<p>{{ block }}</p>

@@ -29,7 +29,10 @@ class Results:
         scores = self.scores if subject is None else self.scores[self.scores.subject == subject]
         covered = scores.groupby(["subject", "model", "seed"]).roi.transform("nunique")
         partial = scores.model[covered < scores.groupby("subject").roi.transform("nunique")]
-        summary = summarise(scores, metric)
+        means = roi_means(scores)
+        n_subjects = means.groupby(["model", "roi"]).subject.nunique()
+        complete = n_subjects.eq(means.groupby("roi").subject.nunique(), level="roi").rename("complete")
+        summary = summarise(scores, metric).join(complete, on=["model", "roi"])
         is_added = (summary.roi == "all") & ("all" not in set(scores.roi))
         return summary[~(is_added & summary.model.isin(partial))].reset_index(drop=True)
 

@@ -37,12 +37,17 @@ def _warnings(results: Results) -> list[str]:
     for entry in results.entries:
         settings, folds = entry.run.config["settings"], entry.run.config.get("folds")
         is_random = settings.get("pretrained") is False and entry.run.config["model"] not in ("gabor-fwrf", "gnet-fpf")
+        history = entry.run.history
+        best_epoch = None if history is None else history.epoch[history.val_loss.idxmin()]
         cases = {
             "Simulated data, not recordings": entry.run.simulated and entry.subject,
             "Random weights, not pretrained ones": is_random and entry.model,
             "Scored with the test images' true captions": settings.get("test_captions") == "true" and entry.model,
             "An outside captioner, which may have seen the test images": settings.get("captioner") and entry.model,
             f"Scored on all images, by {folds}-fold cross-validation": folds and entry.model,
+            "Still improving when the epochs ran out": best_epoch
+            and best_epoch == settings.get("epochs")
+            and entry.model,
         }
         for warning, name in cases.items():
             if name and name not in found.setdefault(warning, []):
@@ -54,7 +59,7 @@ def report_page(
     results: Results | None, failures: Mapping[str, str], title: str, figures: Mapping[str, Figure] | None = None
 ) -> str:
     "The HTML of a report. `results` is None if every fit failed."
-    warnings = [f"{_count(len(failures), 'fit')} failed, and no table or picture includes them."] if failures else []
+    warnings = [f"Left out of every table and picture: {_count(len(failures), 'failed fit')}."] if failures else []
     failed = pd.DataFrame(failures.items(), columns=["fit", "cause"])
     parts: dict[str, list[Block]] = {"Failed fits": [Table(failed, labels=2)] if failures else []}
     if results is None:
@@ -63,6 +68,7 @@ def report_page(
         "Scores": sections.scores_section(results),
         "Noise ceiling": sections.ceiling_section(results),
         "Comparisons": sections.comparisons_section(results),
+        "Published": sections.published_section(results),
         "Voxels": sections.voxels_section(results),
         "Maps": sections.maps_section(results),
         "Pictures": [block for text, figure in (figures or {}).items() for block in (text, Picture.of(figure, text))],

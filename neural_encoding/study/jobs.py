@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from functools import lru_cache
+from itertools import count
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -30,6 +31,9 @@ from .folds import cross_validate
 from .plan import DigestedData, Fit
 
 # %% ../../nbs/7_interfaces/83_study_jobs.ipynb #c5
+_KILLED = "Its job was killed during the fit, perhaps for lack of memory or time"
+
+
 def note_failure(fit: Fit, cause: str) -> None:
     "Record why `fit` has no result."
     with atomic_path(fit.error_note) as partial:
@@ -38,7 +42,7 @@ def note_failure(fit: Fit, cause: str) -> None:
 
 def attempt(fit: Fit, device: str | None, open_data: Callable[[Path], DigestedData] = DigestedData) -> None:
     "Run or resume `fit`. What it prints goes to its log, and so does any error."
-    note_failure(fit, "Its job was killed during the fit, perhaps for lack of memory or time")
+    note_failure(fit, _KILLED)
     with fit.log.open("a", buffering=1, encoding="utf-8") as log, redirect_stderr(log):
         try:
             opened, model = open_data(fit.source), create_model(fit.model, fit.settings, device)
@@ -148,6 +152,12 @@ def _wait(runner: Local | Slurm) -> Iterator[None]:
     yield
 
 
+def _outcome(fit: Fit) -> str | None:
+    if fit.is_done():
+        return "done"
+    return f"failed. {fit.error()}" if fit.error() not in ("", _KILLED) else None
+
+
 def _last_words(folder: Path) -> str:
     logs = sorted(folder.glob("*.out"))
     lines = logs[0].read_text(encoding="utf-8", errors="replace").strip().splitlines() if logs else []
@@ -163,7 +173,7 @@ def await_earlier_jobs(runner: Local | Slurm) -> None:
 
 def run_fits(fits: list[Fit], runner: Local | Slurm, out: Path) -> None:
     "Return once each of `fits` is done or has failed."
-    scratch, n_done = out.resolve() / ".jobs", 0
+    scratch, ended = out.resolve() / ".jobs", count(1)
     shutil.rmtree(scratch, ignore_errors=True)
     waiting = [fit for fit in fits if not fit.error_note.exists()]
     while waiting:
@@ -173,9 +183,9 @@ def run_fits(fits: list[Fit], runner: Local | Slurm, out: Path) -> None:
         with runner.submit(waiting, folder) as submitted:
             pending = {fit.folder: fit for fit in submitted}
             for _ in _wait(runner):
-                for fit in [fit for fit in pending.values() if fit.is_done()]:
-                    n_done += 1
-                    say(f"[{n_done}/{len(fits)}] {pending.pop(fit.folder)}")
+                for fit in list(pending.values()):
+                    if outcome := _outcome(fit):
+                        say(f"[{next(ended)}/{len(fits)}] {pending.pop(fit.folder)}: {outcome}")
         unstarted = [fit for fit in pending.values() if not fit.error_note.exists()]
         if isinstance(runner, Slurm) or len(unstarted) == len(submitted):
             for fit in unstarted:

@@ -9,6 +9,7 @@ __all__ = ['Fit', 'DigestedData', 'plan_fits']
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
@@ -51,6 +52,12 @@ class Fit:
     def error_note(self) -> Path:
         "Why the fit failed, in one line."
         return self.log.with_suffix(".error")
+
+    def error(self) -> str:
+        "What the note says, if there is one."
+        with suppress(FileNotFoundError):
+            return self.error_note.read_text(encoding="utf-8")
+        return ""
 
     def was_finished(self) -> bool:
         "Whether the fit once came to its end, whatever has happened to its files since."

@@ -56,7 +56,7 @@ def fit_table(fits: Iterable[Fit], out: Path) -> pd.DataFrame:
         status = "failed" if fit.error_note.exists() else "to do" if fit.data_digest else "no data"
         status = "done" if fit.is_done() else status
         names = {"subject": fit.dataset, "model": fit.name, "base_model": fit.model, "rois": ", ".join(fit.rois or ())}
-        error = fit.error_note.read_text(encoding="utf-8") if status == "failed" else ""
+        error = fit.error() if status == "failed" else ""
         folder = fit.folder.relative_to(out.resolve()).as_posix()
         rows.append(names | {"seed": fit.settings["seed"], "status": status, "folder": folder, "error": error})
     return pd.DataFrame(rows)
@@ -108,7 +108,7 @@ def run_study(
     with locked(out / ".lock", wait=False):
         await_earlier_jobs(runner)
         missing = list({fit.folder: fit for fit in fits if not fit.is_done()}.values())
-        say(f"{len(fits)} fits, {len(missing)} to do")
+        say(f"{len(fits)} fits, {len(missing)} to do. Each has a log in {out / 'logs'}")
         for fit in missing:
             fit.error_note.unlink(missing_ok=True)
         write_table(fit_table(fits, out), out / "fits.csv")
