@@ -96,6 +96,11 @@ def test_experiments_run_on_every_model(name):
     ranking = rank_images(model, data.images[:3], "simulated-position")
     assert ranking.response.is_monotonic_decreasing and ranking.response.notna().all()
     assert contrast_images(model, data.images[:3], data.images[3:6]).rois.difference.notna().all()
+    if name == "sentence-ridge":
+        assert len(map_fields(model, n_pictures=1)) == 6
+        with pytest.raises(ValueError, match="no gradient for pixels"):
+            attribute_pixels(model, data.images[0])
+        return
     assert np.abs(attribute_pixels(model, data.images[0], steps=2)).sum() > 0
     assert np.isfinite(synthesise_images(model, "simulated-position", steps=2).responses).all()
 
