@@ -186,7 +186,7 @@ _DECODER |= {"decode_step": "lstm", "fc": "output"}
 
 
 def _renamed(weights: dict[str, Tensor], names: dict[str, str]) -> dict[str, Tensor]:
-    renamed = {}
+    renamed: dict[str, Tensor] = {}
     for theirs, ours in names.items():
         found = {ours + name.removeprefix(theirs): w for name, w in weights.items() if name.startswith(f"{theirs}.")}
         _require(found, f"it has no weights for {theirs}")

@@ -65,6 +65,7 @@ def weighted_error(predictions: Tensor, targets: Tensor) -> Tensor:
     measured = ~targets.isnan()
     with torch.no_grad():
         both = torch.stack([predictions, targets]).masked_fill(~measured, torch.nan)
-        r = torch.cosine_similarity(*(both - both.nanmean(dim=1, keepdim=True)).nan_to_num(), dim=0)
+        centred = (both - both.nanmean(dim=1, keepdim=True)).nan_to_num()
+        r = torch.cosine_similarity(centred[0], centred[1], dim=0)
         weights = r.square().clamp(0.1, 1)
     return ((predictions - targets.nan_to_num()).square() * measured * weights).mean() / weights.mean()

@@ -29,7 +29,7 @@ class GNet(nn.Module):
         )
         self.fine = nn.ModuleList([_block(192, 128, padding=0), _block(128, 128), _block(128, 128)])
         self.coarse = nn.ModuleList([_block(128, 128), _block(128, 128), _block(128, 128), _block(128, 64)])
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         "`(n_images, size, size, 3)` pixels from 0 to 1 to two `(n_images, n_positions, 256)` groups."

@@ -15,33 +15,56 @@ from torch import Tensor, nn
 from .ridge import centre_responses, product, voxel_blocks
 
 # %% ../../nbs/3_solvers/34_field_search.ipynb #c4
+_TERMS = 16
+
+
+class _Inverses:
+    "Applies the inverse of `gram` plus each of the decreasing `penalties`."
+
+    def __init__(self, gram: Tensor, penalties: Tensor) -> None:
+        self.gram, self.bound = gram, torch.linalg.matrix_norm(gram).item() + 1
+        q = torch.exp(-torch.acosh(1 + 2 * penalties.double() / self.bound))
+        is_strong = (q**_TERMS < 8 * torch.finfo(gram.dtype).eps) & (len(gram) > 256)
+        series = 2 * (-q[:, None]) ** torch.arange(_TERMS, device=gram.device)
+        series[:, 0] = 1
+        self.series = (series / (penalties.sqrt() * (penalties + self.bound).sqrt())[:, None])[is_strong]
+        self.series = self.series.where(series[is_strong].abs() > 1e-20, 0).to(gram)
+        self.factors = gram.repeat(int((~is_strong).sum()), 1, 1).mT  # LAPACK's layout, so that it factors in place
+        self.factors.diagonal(dim1=1, dim2=2).add_(penalties[~is_strong, None])
+        torch.linalg.cholesky(self.factors, out=self.factors)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        "`(n, size)` to `(n_penalties, n, size)`."
+        half = torch.linalg.solve_triangular(self.factors.mT, rows, upper=True, left=False)
+        weak = torch.linalg.solve_triangular(self.factors, half, upper=False, left=False)
+        if not len(self.series):
+            return weak
+        terms = [rows, product(rows, self.gram.T).mul_(2 / self.bound).sub_(rows)]
+        while len(terms) < _TERMS:
+            terms.append(product(terms[-1], self.gram.T).mul_(4 / self.bound).sub_(terms[-1], alpha=2).sub_(terms[-2]))
+        return torch.cat([torch.tensordot(self.series, torch.stack(terms), dims=1), weak])
+
+# %% ../../nbs/3_solvers/34_field_search.ipynb #c7
 class _Ridges:
     "One field's regressions on the first `n_learning` rows of `x`."
 
     def __init__(self, x: Tensor, n_learning: int, penalties: Tensor) -> None:
         self.x, self.is_dual = x[:n_learning], x.shape[1] > n_learning
         if self.is_dual:
-            gram, new = product(x, self.x.T).split([n_learning, len(x) - n_learning])
+            gram, new = product(x, self.x.T).tensor_split([n_learning])
         else:
             gram, new = product(self.x.T.contiguous(), self.x), x[n_learning:]
-        grams = gram.repeat(len(penalties), 1, 1).mT  # LAPACK's layout, so that it factors in place
-        grams.diagonal(dim1=1, dim2=2).add_(penalties[:, None])
-        self.factors = torch.linalg.cholesky(grams, out=grams)
-        self.to_predictions = _solve(self.factors, new.T).mT.flatten(0, 1)
+        self.inverses = _Inverses(gram, penalties)
+        self.to_predictions = self.inverses(new).flatten(0, 1)
 
     def right_sides(self, responses: Tensor) -> Tensor:
-        return responses if self.is_dual else product(responses.T, self.x).T
+        return responses if self.is_dual else product(responses, self.x)
 
-    def weights(self, right_sides: Tensor, penalty: int) -> Tensor:
-        solved = _solve(self.factors[penalty], right_sides).T
+    def weights(self, right_sides: Tensor, penalty: Tensor) -> Tensor:
+        solved = self.inverses(right_sides)[penalty, torch.arange(len(penalty))]
         return solved @ self.x if self.is_dual else solved
 
-
-def _solve(factor: Tensor, right: Tensor) -> Tensor:
-    half = torch.linalg.solve_triangular(factor, right, upper=False)
-    return torch.linalg.solve_triangular(factor.mT, half, upper=True)
-
-# %% ../../nbs/3_solvers/34_field_search.ipynb #c5
+# %% ../../nbs/3_solvers/34_field_search.ipynb #c9
 class FieldFit(NamedTuple):
     "Each voxel's best regression. Weights apply to pooled features as they came, not to z-scores."
 
@@ -81,17 +104,14 @@ def search_fields(
         x[:, :-1] *= scale
         ridges = _Ridges(x, n_learning, descending.to(dtype))
         for block in voxel_blocks(n_voxels, max(n_learning, len(ridges.to_predictions))):
-            right = ridges.right_sides(responses[block].to(dtype).T)
-            errors = (
-                product(ridges.to_predictions, right).unflatten(0, (len(descending), -1)).sub_(validation[:, block])
-            )
-            error, choice = errors.square_().mul_(measured[:, block]).sum(dim=1).to(learning.dtype).min(dim=0)
-            improves = error < best.error[block]
-            for penalty in choice[improves].unique().tolist():
-                chosen = improves & (choice == penalty)
-                weights = ridges.weights(right[:, chosen], penalty)
-                weight = (weights[:, :-1] * scale).to(mean)
-                bias = weights[:, -1].to(mean) - weight @ mean
-                for kept, found in zip(best, (field, descending[penalty], error[chosen], weight, bias)):
-                    kept[block][chosen] = found
+            right = ridges.right_sides(responses[block].to(dtype))
+            predictions = product(ridges.to_predictions, right.T).unflatten(0, (len(descending), -1))
+            errors = predictions.sub_(validation[:, block]).square_().mul_(measured[:, block]).sum(dim=1)
+            error, penalty = errors.to(learning.dtype).min(dim=0)
+            if (improves := error < best.error[block]).any():
+                weights = ridges.weights(right[improves], penalty[improves]).to(mean)
+                weight = weights[:, :-1] * scale.to(mean)
+                found = field, descending[penalty[improves]], error[improves], weight, weights[:, -1] - weight @ mean
+                for kept, new in zip(best, found):
+                    kept[block][improves] = new
     return best

@@ -6,7 +6,6 @@
 __all__ = ['Romp']
 
 # %% ../../nbs/3_solvers/32_romp.ipynb #c2
-from numbers import Integral
 from typing import Self
 
 import numpy as np
@@ -85,10 +84,10 @@ class Romp:
     intercept: NDArray[np.float32]
 
     def __init__(self, sparsity: int, device: str | torch.device | None = None) -> None:
-        if not isinstance(sparsity, Integral) or sparsity < 1:
+        if not isinstance(sparsity, int | np.integer) or sparsity < 1:
             raise ValueError(f"The sparsity must be a whole number from 1 up, not {sparsity!r}")
-        self.sparsity = int(sparsity)
-        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.sparsity: int = int(sparsity)
+        self.device: torch.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
     def fit(self, features: ArrayLike, responses: ArrayLike) -> Self:
         "Fit `(n_images, n_features)` to `(n_images, n_voxels)`. NaN means missing; a voxel never measured gets 0."
