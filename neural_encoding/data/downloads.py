@@ -26,7 +26,7 @@ from ..files import atomic_path
 
 # %% ../../nbs/1_data/32_downloads.ipynb #c5
 NSD = "https://natural-scenes-dataset.s3.amazonaws.com"
-COCO = "https://s3.amazonaws.com/images.cocodataset.org"  # images.cocodataset.org itself has no valid certificate
+COCO = "https://s3.amazonaws.com/images.cocodataset.org"  # the bucket behind images.cocodataset.org, for HTTPS
 BOLD5000_RELEASE_1 = "https://ndownloader.figshare.com/files/12965447"
 BOLD5000_RELEASE_2 = "https://api.figshare.com/v2/articles/14456124"
 BOLD5000_STIMULI = "https://www.dropbox.com/s/5ie18t4rjjvsl47/BOLD5000_Stimuli.zip?dl=1"
@@ -98,7 +98,7 @@ def plan_bold5000(
         wanted.append([f"CSI0{subject}_stim_lists.txt"])
         download.add_members(BOLD5000_RELEASE_1, responses)
     else:
-        files = {file["name"]: file for file in download.read_json(BOLD5000_RELEASE_2)["files"]}
+        files = {file["name"]: file for file in download.read_json(BOLD5000_RELEASE_2).get("files", [])}
         archive, trials = "BOLD5000_GLMsingle_ROI_betas.zip", f"CSI{subject}_imgnames.txt"
         if missing := {archive, trials} - set(files):
             raise FileNotFoundError(f"{BOLD5000_RELEASE_2} lists no {min(missing)}")

@@ -217,7 +217,8 @@ def miniature_algonauts(
             np.save(_place(folder, f"test_split/test_fmri/{side}_test_fmri.npy"), test)
             np.save(_place(folder, f"test_split/noise_ceiling/{side}_noise_ceiling.npy"), rng.uniform(0.2, 0.9, count))
     trials = pd.DataFrame({"image": list(nsd_ids), "is_test": np.arange(total) >= n_images})
-    images, captions = ({name: of[row] for name, row in nsd_ids.items()} for of in (scenes.images, scenes.captions))
+    images = {name: scenes.images[row] for name, row in nsd_ids.items()}
+    captions = {name: scenes.captions[row] for name, row in nsd_ids.items()}
     coco = _write_coco(root / "coco", range(100, 100 + total), scenes)
     return Planted(root, coco, trials, images, captions, responses, labels)
 

@@ -144,7 +144,7 @@ def _by_hemisphere(paths: Sequence[Path]) -> dict[str, list[Path]]:
     sides: dict[str, list[Path]] = {side: [] for side in HEMISPHERES}
     for path in paths:
         stated = open_image(path).meta.get("AnatomicalStructurePrimary") if _suffix(path) == ".gii" else None
-        words = set(re.split(r"[^a-z]+", (stated or path.name).lower().replace("cortex", "")))
+        words = set(re.split(r"[^a-z0-9]+", (stated or path.name).lower().replace("cortex", "")))
         left, right = bool(words & {"lh", "l", "left"}), bool(words & {"rh", "r", "right"})
         if left == right:
             raise ValueError(f"Cannot tell the hemisphere of {path}; put lh or rh in its name")

@@ -36,7 +36,7 @@ def _rows(path: PathLike, text: str, separator: str) -> list[tuple[int, list[str
     "The stripped cells of each row that has any, with its line."
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
-        return [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+        return [(reader.line_num, [cell.strip().strip("\0") for cell in row]) for row in reader if "".join(row).strip()]
     except csv.Error as error:
         raise ValueError(f"{path}, line {reader.line_num}: {error}") from error
 

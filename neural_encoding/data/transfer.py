@@ -16,8 +16,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from io import BufferedIOBase
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import Any
 from zipfile import BadZipFile, ZipFile, ZipInfo
 
 from aiohttp import ClientError
@@ -31,11 +32,11 @@ from ..progress import say, track
 _BLOCK = 2**23
 
 
-def checksum(file: IO[bytes], part_size: int | None = None) -> str:
+def checksum(file: BufferedIOBase, part_size: int | None = None) -> str:
     "The MD5 of `file` or, given the size of its parts, S3's ETag for it."
     md5 = partial(hashlib.md5, usedforsecurity=False)
     if part_size is None:
-        return hashlib.file_digest(file, md5).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, md5).hexdigest()
     parts = [md5(part).digest() for part in iter(partial(file.read, part_size), b"")]
     return f"{md5(b''.join(parts)).hexdigest()}-{len(parts)}"
 
