@@ -8,6 +8,7 @@ from setuptools import find_packages, setup
 parser = ConfigParser()
 parser.read("settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
+extras = {name: settings[f"{name}_requirements"].split() for name in ("maps", "sentences")}
 
 setup(
     name=settings["lib_name"],
@@ -22,7 +23,7 @@ setup(
     package_data={"neural_encoding": ["py.typed"]},
     python_requires=f">={settings['min_python']}",
     install_requires=settings["requirements"].split(),
-    extras_require={"dev": settings["dev_requirements"].split()},
+    extras_require=extras | {"dev": settings["dev_requirements"].split() + extras["maps"] + extras["sentences"]},
     entry_points={
         "console_scripts": settings["console_scripts"].split(),
         "nbdev": ["neural_encoding=neural_encoding._modidx:d"],

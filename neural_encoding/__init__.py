@@ -10,16 +10,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from neural_encoding.data.subjects import combine as combine
-
+    from neural_encoding.analysis.algonauts import score_submission as score_submission
+    from neural_encoding.analysis.algonauts import write_submission as write_submission
+    from neural_encoding.analysis.experiments import contrast_images as contrast_images
+    from neural_encoding.analysis.experiments import rank_images as rank_images
+    from neural_encoding.analysis.exports import export_map as export_map
+    from neural_encoding.analysis.field_mapping import map_fields as map_fields
+    from neural_encoding.analysis.gradients import attribute_pixels as attribute_pixels
+    from neural_encoding.analysis.gradients import synthesise_images as synthesise_images
+    from neural_encoding.data.algonauts import read_algonauts as read_algonauts
+    from neural_encoding.data.bold5000 import read_bold5000 as read_bold5000
     from neural_encoding.data.dataset import Dataset as Dataset
     from neural_encoding.data.folder import load_dataset as load_dataset
+    from neural_encoding.data.folder import read_folder as read_folder
+    from neural_encoding.data.nsd import read_nsd as read_nsd
     from neural_encoding.data.simulation import simulate as simulate
+    from neural_encoding.data.subjects import combine as combine
     from neural_encoding.models.model import evaluate as evaluate
     from neural_encoding.models.registry import fit as fit
     from neural_encoding.models.registry import load_model as load_model
     from neural_encoding.models.run import read_run as read_run
     from neural_encoding.models.run import roi_summary as roi_summary
+    from neural_encoding.plots.maps import plot_map as plot_map
     from neural_encoding.solvers.ridge import Ridge as Ridge
     from neural_encoding.solvers.romp import Romp as Romp
 
@@ -27,6 +39,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "Dataset": "data.dataset",
     "load_dataset": "data.folder",
+    "read_folder": "data.folder",
+    "read_nsd": "data.nsd",
+    "read_bold5000": "data.bold5000",
+    "read_algonauts": "data.algonauts",
     "simulate": "data.simulation",
     "combine": "data.subjects",
     "evaluate": "models.model",
@@ -36,6 +52,15 @@ _HOMES = {
     "roi_summary": "models.run",
     "Ridge": "solvers.ridge",
     "Romp": "solvers.romp",
+    "rank_images": "analysis.experiments",
+    "contrast_images": "analysis.experiments",
+    "map_fields": "analysis.field_mapping",
+    "attribute_pixels": "analysis.gradients",
+    "synthesise_images": "analysis.gradients",
+    "export_map": "analysis.exports",
+    "write_submission": "analysis.algonauts",
+    "score_submission": "analysis.algonauts",
+    "plot_map": "plots.maps",
 }
 
 

@@ -41,6 +41,17 @@ class AttenRFSettings(CaptionSettings):
         "stop_on": "joint",
     }
 
+    multilayer: ClassVar[dict[str, Any]] = {
+        "earlier_layers": ["all"],
+        "tune": False,
+        "image_size": 128,
+        "grid": 8,
+        "learning_rate": 3e-4,
+        "field_learning_rate": 0.1,
+    }
+
+    preset: Literal["default", "paper", "multilayer"] = "default"  # type: ignore[assignment]
+    "`paper` takes the paper's values. `multilayer` reads out every stage, at the rates that suit that."
     stop_on: Literal["voxels", "joint"] = "voxels"
     "The validation loss that decays the learning rates, stops training and picks the epoch."
     test_captions: Literal["own", "true"] = "own"
@@ -56,7 +67,12 @@ class AttenRFSettings(CaptionSettings):
     multitask: bool = False
     "True adds the head that names each image's supercategory (section 5.2)."
     earlier_layers: Annotated[list[str], Listed] = Field(default_factory=list)
-    "Frozen layers that the readout sees beside the last one, such as `layer2,layer3`."
+    "Frozen layers that the readout sees beside the last one, such as `layer2,layer3`, or `all` stages."
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_multilayer(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return cls.multilayer | values if values.get("preset") == "multilayer" else values
 
     @model_validator(mode="after")
     def _need_the_readout(self) -> Self:
@@ -85,6 +101,10 @@ class AttenRF(CaptioningModel):
             raise ValueError("This model was fitted with receptive_field=False")
         return upright(self.net.readout.fields[self.units.columns].unflatten(1, (self.settings.grid, -1)).cpu()).numpy()
 
+    @property
+    def _earlier_layers(self) -> list[str]:
+        return self.backbone.stages[:-1] if self.settings.earlier_layers == ["all"] else self.settings.earlier_layers
+
     def _note_categories(self, pools: list[Pool]) -> None:
         if self.settings.multitask:
             if not (found := {pool.categories[row] for pool in pools for row in pool.learning} - {""}):
@@ -98,8 +118,8 @@ class AttenRF(CaptioningModel):
         sizes = (len(self.words), settings.width, settings.grid, settings.max_words)
         if not settings.receptive_field:
             return CaptionNet(core, *sizes, settings.attention)
-        self.backbone.require_layers(settings.earlier_layers)
-        if late := [layer for layer in settings.earlier_layers if layers.index(layer) > layers.index(core.tap.layer)]:
+        self.backbone.require_layers(self._earlier_layers)
+        if late := [layer for layer in self._earlier_layers if layers.index(layer) > layers.index(core.tap.layer)]:
             raise ValueError(f"earlier_layers must be frozen, and {late[0]} comes after {core.tap.layer}")
         return AttenRFNet(
             core,
@@ -109,11 +129,11 @@ class AttenRF(CaptioningModel):
             atten_rf=settings.atten_rf and settings.attention,
             channel_attention=settings.channel_attention,
             n_categories=len(self.facts.get("categories", [])),
-            n_earlier_channels=sum(self.backbone.shapes[layer][2] for layer in settings.earlier_layers),
+            n_earlier_channels=sum(self.backbone.shapes[layer][2] for layer in self._earlier_layers),
         )
 
     def _taps(self) -> list[Tap]:
-        return [self.net.core.tap, *(Tap(layer, self.settings.grid) for layer in self.settings.earlier_layers)]
+        return [self.net.core.tap, *(Tap(layer, self.settings.grid) for layer in self._earlier_layers)]
 
     def _head(self, *maps: Tensor) -> Tensor:
         if self.settings.receptive_field:
@@ -135,8 +155,7 @@ class AttenRF(CaptioningModel):
             return history
         trunks, numbers = self._trunks(pools), {name: n for n, name in enumerate(self.facts.get("categories", []))}
         if earlier:
-            power = torch.cat([maps[task.learning[:256]].float().square().mean(dim=(0, 1, 2)) for maps in earlier])
-            self.net.earlier_scale.copy_((power + 0.01 * power.mean()).rsqrt())
+            self.net.calibrate([maps[task.learning[:: -(-len(task.learning) // 256)]] for maps in earlier])
 
         def batches(rng: np.random.Generator) -> Iterator[Losses]:
             for step, maps, captions in self._batches(pools, trunks, rng):

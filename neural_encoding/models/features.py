@@ -6,7 +6,9 @@
 __all__ = ['pixel_batches', 'weights_digest', 'Features', 'cached_features']
 
 # %% ../../nbs/4_models/40_features.ipynb #c2
+import errno
 import os
+import shutil
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -18,7 +20,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..data.images import Images
-from ..files import atomic_path, cache_folder, digest, locked
+from ..files import atomic_path, cache_folder, cache_limit, digest, locked
 from ..nets.extraction import Extractor, Tap
 from ..progress import say, track
 
@@ -77,7 +79,7 @@ def _fill(extractor: Extractor, images: Images, paths: Sequence[Path]) -> None:
 
 # %% ../../nbs/4_models/40_features.ipynb #c8
 def _make_room(folder: Path, needed: int, keep: Sequence[Path]) -> None:
-    room = float(os.environ.get("NEURAL_ENCODING_CACHE_GB", "50")) * 1e9 - needed
+    room = cache_limit() - needed
     entries = []
     for path in folder.glob("[!.]*.maps"):
         with suppress(FileNotFoundError):  # another process may be making room too
@@ -107,9 +109,12 @@ def cached_features(extractor: Extractor, images: Images) -> list[Features]:
             if missing := {path: tap for tap, path in paths.items() if not _is_whole(path)}:
                 needed = sum(int(np.prod(shapes[tap])) * dtype.itemsize for tap in missing.values())
                 _make_room(folder, needed, list(paths.values()))
+                if needed > shutil.disk_usage(folder).free:
+                    raise OSError(errno.ENOSPC, f"it needs {needed / 1e9:.1f} GB, more than its disk has free")
                 _fill(Extractor(backbone, list(missing.values()), dtype), images, list(missing))
             for path in paths.values():
-                os.utime(path)
+                with suppress(PermissionError):  # a colleague's entry in a shared cache
+                    os.utime(path)
             return [Features(paths[tap], shapes[tap], dtype, backbone.mean.device) for tap in extractor.taps]
     except OSError as error:
         if not Path(error.filename or folder).is_relative_to(cache_folder()):

@@ -16,6 +16,7 @@ from .backbone import Backbone
 from .captioner import Captioner, Reading
 from .extraction import Folded, Tap, in_even_batches
 from .grid import field_penalty
+from .linear import signed_root
 from .readout import FieldReadout
 
 # %% ../../nbs/2_nets/26_atten_rf.ipynb #c4
@@ -96,10 +97,22 @@ class AttenRFNet(CaptionNet):
         self.channel_attention = nn.Linear(n_channels, n_channels) if channel_attention else None
         self.readout = FieldReadout(n_voxels, n_channels, grid)
         if n_earlier_channels:
+            nn.init.zeros_(self.readout.weight)  # on features this large, random weights are noise that never leaves
             self.earlier_scale = nn.Buffer(torch.ones(n_earlier_channels))
+            self.earlier_shift = nn.Buffer(torch.zeros(n_earlier_channels))
         if n_categories:
             hidden = [nn.Linear(core.n_channels, 512), nn.ReLU(), nn.Dropout(0.5)]
             self.classifier = nn.Sequential(*hidden, nn.Linear(512, n_categories))
+
+    def _roots(self, earlier: Sequence[Tensor]) -> Tensor:
+        on_grid = [nn.functional.adaptive_avg_pool2d(maps.permute(0, 3, 1, 2), self.grid) for maps in earlier]
+        return signed_root(torch.cat([maps.permute(0, 2, 3, 1).flatten(1, 2) for maps in on_grid], dim=2))
+
+    def calibrate(self, earlier: Sequence[Tensor]) -> None:
+        "Centre and scale the earlier layers by a sample of training images."
+        variance, mean = torch.var_mean(self._roots(earlier).float(), dim=(0, 1))
+        self.earlier_scale.copy_(4 * (variance + 0.01 * variance.mean() + 1e-12).rsqrt())
+        self.earlier_shift.copy_(-mean * self.earlier_scale)
 
     def _readout_inputs(self, maps: Tensor, earlier: Sequence[Tensor], reading: Reading | None) -> tuple[Any, ...]:
         "The maps after equation 3, α', and the pooling still to be done. A gain per channel commutes with pooling."
@@ -109,10 +122,7 @@ class AttenRFNet(CaptionNet):
             attention = reading.mean_attention()[: len(maps)]
         shares = pooling.mean(dim=0)
         if earlier:
-            on_grid = [nn.functional.adaptive_avg_pool2d(m.permute(0, 3, 1, 2), self.grid) for m in earlier]
-            scaled = torch.cat([m.permute(0, 2, 3, 1).flatten(1, 2) for m in on_grid], dim=2) * self.earlier_scale.to(
-                maps
-            )
+            scaled = torch.addcmul(self.earlier_shift.to(maps), self._roots(earlier), self.earlier_scale.to(maps))
             maps = torch.cat([pooling.to(maps).expand(len(maps), -1, -1) @ maps, scaled], dim=2)
             shares = pooling.new_full((n_positions,), 1 / n_positions)
         if self.channel_attention is not None:

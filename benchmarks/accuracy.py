@@ -1,0 +1,75 @@
+"""Fit models to a recording through the command line, and print test r, time and memory.
+
+    python benchmarks/accuracy.py RECORDING --captions-from COCO [--only ridge --only stack]
+
+Each fit has its own process and an empty cache. The interval is a 95% bootstrap over the test images.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import numpy as np
+import typer
+from measuring import isolated, seconds, show
+
+from neural_encoding.metrics import pcc
+
+RESNET50 = "--backbone resnet50.tv_in1k"
+FITS = {
+    "ridge": "--model ridge",
+    "rf-ridge": "--model rf-ridge",
+    "stack": "--model stack",
+    "atten-rf": RESNET50,
+    "atten-rf-float32": f"{RESNET50} --set precision=float32",
+    "atten-rf-multilayer": f"{RESNET50} --set preset=multilayer",
+    "resnet-fpf": f"--model resnet-fpf {RESNET50}",
+    "icfvem": f"--model icfvem {RESNET50}",
+    "cnn-romp": f"--model cnn-romp {RESNET50}",
+    "sentence-ridge": f"--model sentence-ridge {RESNET50}",
+    "gabor-fwrf": "--model gabor-fwrf",
+    "alexnet-gpf": "--model alexnet-gpf --no-pretrained",
+    "alexnet-fpf": "--model alexnet-fpf --no-pretrained",
+    "gnet-fpf": "--model gnet-fpf --no-pretrained",
+}
+
+
+def timed_command(arguments: list[str]) -> float:
+    def command() -> None:
+        from neural_encoding.__main__ import main
+
+        with suppress(SystemExit):
+            main(arguments)
+
+    with TemporaryDirectory() as os.environ["NEURAL_ENCODING_CACHE"]:
+        return seconds(command)
+
+
+def mean_r(run: Path) -> str:
+    responses, predictions = np.load(run / "responses.npy"), np.load(run / "predictions.npy")
+    samples = np.random.default_rng(0).integers(len(responses), size=(1000, len(responses)))
+    low, high = np.percentile([np.nanmean(pcc(responses[rows], predictions[rows])) for rows in samples], [2.5, 97.5])
+    return f"{np.nanmean(pcc(responses, predictions)):.3f} ({low:.3f} to {high:.3f})"
+
+
+def main(
+    recording: Path,
+    captions_from: Annotated[Path, typer.Option()],
+    only: list[str] | None = None,
+    keep: Path | None = None,
+) -> None:
+    rows = []
+    with TemporaryDirectory() as scratch:
+        for name in only or FITS:
+            run = Path(keep or scratch, f"{recording.name}-{name}")
+            paths = [str(recording), "--out", str(run), "--captions-from", str(captions_from), "--overwrite"]
+            time, memory = isolated(timed_command, ["fit", *paths, *FITS[name].split()])
+            rows.append({"fit": name, "mean test r": mean_r(run), "seconds": round(time), "GB": memory})
+            print(rows[-1], flush=True)
+    show(f"Fits to {recording.name}", rows)
+
+
+if __name__ == "__main__":
+    typer.run(main)

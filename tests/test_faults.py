@@ -1,0 +1,115 @@
+"""A full disk, a read-only folder, a damaged or shared cache, too little memory: recovery or a clear error.
+
+A killed fit and a diverging loss are in test_cli.py; stale cache entries, in the notebook on the feature cache.
+"""
+
+import errno
+import json
+import os
+import resource
+import signal
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import COMMAND, TINY_OPTIONS, contents, run_command
+
+import neural_encoding as ne
+from neural_encoding.models.run import claim
+
+RIDGE = ["--model", "ridge", "--backbone", "resnet18", "--no-pretrained", "--set", "image_size=32"]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("NEURAL_ENCODING_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@contextmanager
+def files_up_to(n_bytes):
+    """Writes fail as on a full disk once a file reaches `n_bytes`."""
+    before, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (n_bytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_full_disk_loses_nothing(cli, folder, tmp_path):
+    run = tmp_path / "run"
+    with files_up_to(50_000):
+        cli("prepare", "folder", folder, "--out", tmp_path / "data.h5", fails="data.h5: File too large")
+        cli("fit", folder, "--out", run, *RIDGE, fails="NEURAL_ENCODING_CACHE")
+    cli("fit", folder, "--out", run, *RIDGE)
+    before = contents(run)
+    with files_up_to(10**7):
+        cli("fit", folder, "--out", run, *RIDGE, "--seed", 1, "--overwrite", fails="Cannot write")
+    assert contents(run) == before
+    assert not [*tmp_path.rglob(".partial-*"), *tmp_path.glob("*.h5")]
+
+
+def test_a_read_only_folder_is_refused_before_any_work(cli, folder, cache, tmp_path, monkeypatch):
+    def refuse(path, *_, **__):  # the tests may run as root, whom permissions do not stop
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS), str(path))
+
+    monkeypatch.setattr(Path, "mkdir", refuse)
+    cli("fit", folder, "--out", tmp_path / "run", *RIDGE, fails="run: Read-only file system")
+    with pytest.raises(OSError, match=r"Cannot use the cache.*Read-only"):
+        ne.fit(folder, "ridge", backbone="resnet18", pretrained=False, image_size=32)
+
+
+def test_a_damaged_cache_is_rebuilt_and_can_be_cleared(cli, folder, cache, tmp_path):
+    cli("fit", folder, "--out", tmp_path / "first", *RIDGE)
+    for entry, size in zip(cache.rglob("*.maps"), (0, 1000)):
+        os.truncate(entry, size)
+    assert "damaged" in cli("fit", folder, "--out", tmp_path / "second", *RIDGE)
+    np.testing.assert_array_equal(*(np.load(tmp_path / name / "predictions.npy") for name in ("first", "second")))
+    (cache / "mine.txt").write_text("keep")
+    assert str(cache) in cli("cache", "--clear")
+    assert list(cache.iterdir()) == [cache / "mine.txt"]
+
+
+def test_two_processes_share_a_cache(folder, cache, tmp_path):
+    runs = [tmp_path / "first", tmp_path / "second"]
+    processes = [subprocess.Popen([COMMAND, "fit", folder, "--out", run, *RIDGE]) for run in runs]
+    assert [process.wait() for process in processes] == [0, 0]
+    np.testing.assert_array_equal(*(np.load(run / "predictions.npy") for run in runs))
+    assert len(list(cache.rglob("*.maps"))) == 4
+
+
+def test_two_fits_do_not_share_a_run(cli, folder, tmp_path):
+    with claim(tmp_path / "run", {"fingerprint": "another"}):
+        cli("fit", folder, "--out", tmp_path / "run", *RIDGE, fails="Another process")
+
+
+def test_too_little_memory(cli, folder, tmp_path):
+    too_wide = ["--set", f"width={2**38}"]  # its first matrix is larger than any address space
+    cli("fit", folder, "--out", tmp_path / "run", *TINY_OPTIONS, *too_wide, fails="Out of memory")
+    assert not (tmp_path / "run").exists()
+
+
+def test_damaged_and_newer_runs_are_refused(cli, folder, tmp_path):
+    run = tmp_path / "run"
+    cli("fit", folder, "--out", run, *RIDGE)
+    predict = ["predict", run, folder / "images", "--out", tmp_path / "new.npy"]
+    os.truncate(run / "weights.safetensors", 10**6)
+    cli(*predict, fails="weights.safetensors is damaged")
+    (run / "config.json").write_text(json.dumps(json.loads((run / "config.json").read_text()) | {"format": 99}))
+    cli(*predict, fails="format 99")
+
+
+def test_too_many_voxels_are_refused(small):
+    wide = ne.Dataset.from_arrays(small.images[:8], np.zeros((8, 400_001), np.float32))
+    with pytest.raises(ValueError, match="up to 200,000 images and 400,000 voxels"):
+        ne.fit(wide, "ridge")
+
+
+def test_help_imports_nothing_heavy():
+    imported = run_command("--help", PYTHONPROFILEIMPORTTIME="1").stderr
+    assert "typer" in imported
+    assert not {line.split("|")[-1].strip() for line in imported.splitlines()} & {"torch", "numpy", "pandas"}
