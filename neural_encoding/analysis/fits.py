@@ -15,7 +15,7 @@ from ..data.dataset import Dataset
 from ..data.folder import load_dataset
 from ..files import PathLike, cache_folder, digest, locked
 from ..models.model import Model
-from ..models.registry import fit, load_model
+from ..models.registry import create_model, load_model
 
 # %% ../../nbs/5_analysis/53_fits.ipynb #c4
 def open_dataset(data: Dataset | PathLike) -> Dataset:
@@ -42,15 +42,20 @@ def open_fit(run: Model | PathLike, data: Dataset | PathLike) -> Fit:
 # %% ../../nbs/5_analysis/53_fits.ipynb #c7
 def cached_fit(data: Dataset, model: str, **settings: Any) -> Model:
     "Like `fit`, but made only once."
-    folder = cache_folder() / "fits" / digest(model, repr(sorted(settings.items())), data.digest())
+    unfitted = create_model(model, settings)
+    folder = cache_folder() / "fits" / digest(model, unfitted.settings.model_dump_json(), data.digest())
     folder.parent.mkdir(parents=True, exist_ok=True)
     with locked(folder.with_suffix(".lock")):
-        return fit(data, model, out=folder, **settings)
+        return unfitted.fit(data, folder)
 
 
 def shuffled_control(real: Fit, seed: int = 0) -> Fit:
     "The same fit again, with the responses dealt at random among the training images."
+    settings, history = real.model.run.config["settings"], real.model.run.history
+    if history is not None and "stop_on" in settings:
+        kept = int(history.epoch[history.val_loss.idxmin()])
+        settings = settings | {"epochs": kept, "patience": kept, "stop_on": "joint"}
     responses, train = real.data.responses.copy(), real.data.train
     responses[train] = responses[np.random.default_rng(seed).permutation(train)]
     shuffled = replace(real.data, responses=responses)
-    return Fit(cached_fit(shuffled, real.model.name, **real.model.run.config["settings"]), shuffled)
+    return Fit(cached_fit(shuffled, real.model.name, **settings), shuffled)

@@ -115,12 +115,13 @@ METRICS = ("pcc", "r2", "mse", "unit_mse", "noise_ceiling", "relative_pcc")
 
 
 def tidy_scores(runs: Any) -> pd.DataFrame:
-    "A row per `subject`, `model`, `seed`, `roi` and `voxel`, with `METRICS`, `n_images` and `simulated`."
+    "A row per `subject`, `model`, `seed`, `roi` and `voxel`, with `METRICS`, `top5`, `n_images` and `simulated`."
     parts = [
         entry.run.scores.assign(
             subject=entry.subject,
             model=entry.model,
             seed=entry.seed,
+            top5=entry.run.config.get("facts", {}).get("test_top5_teacher_forced", float("nan")),
             n_images=len(entry.run.responses),
             simulated=entry.run.simulated,
         )
@@ -133,12 +134,12 @@ def tidy_scores(runs: Any) -> pd.DataFrame:
         model, subject, seed = twice[["model", "subject", "seed"]].iloc[0]
         raise ValueError(f"Two runs are {model} on {subject} with seed {seed}; give each its own name")
     scores = scores.assign(unit_mse=1 - scores.r2, relative_pcc=relative_to_ceiling(scores.pcc, scores.noise_ceiling))
-    return scores[[*keys, *METRICS, "n_images", "simulated"]]
+    return scores[[*keys, *METRICS, "top5", "n_images", "simulated"]]
 
 # %% ../../nbs/5_analysis/51_scores.ipynb #c15
 def average(scores: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     "The mean of the metrics within each group of `by`, in order of first appearance."
-    how = {name: "mean" for name in METRICS if name in scores} | {"simulated": "any"}
+    how = {name: "mean" for name in (*METRICS, "top5") if name in scores} | {"simulated": "any"}
     return scores.groupby(by, sort=False, as_index=False).agg(how)
 
 
@@ -152,8 +153,8 @@ def roi_means(scores: pd.DataFrame) -> pd.DataFrame:
 
 def summarise(scores: pd.DataFrame, metric: str = "pcc") -> pd.DataFrame:
     "A row per `model` and `roi`: the `mean` of `metric`, and its `sd` over the `n` things that `varies` names."
-    if metric not in METRICS:
-        raise ValueError(f"There is no metric called {metric!r}; choose from {', '.join(METRICS)}")
+    if metric not in (*METRICS, "top5"):
+        raise ValueError(f"There is no metric called {metric!r}; choose from {', '.join(METRICS)}, top5")
     varies = "subject" if scores.subject.nunique() > 1 else "seed"
     groups = average(roi_means(scores), ["model", "roi", varies]).groupby(["model", "roi"], sort=False)
     summary = groups[metric].agg(mean="mean", sd="std", n="count").reset_index()

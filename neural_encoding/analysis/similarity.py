@@ -41,8 +41,8 @@ def similar_voxels(profiles: pd.DataFrame, voxel: Hashable) -> pd.Series:
 # %% ../../nbs/5_analysis/57_similarity.ipynb #c8
 def unlike_voxels(profiles: pd.DataFrame, n: int) -> list[Any]:
     "The first voxel of `profiles`, then each time the voxel that is least like any chosen so far."
-    chosen = profiles.index[:1].tolist()
-    while len(chosen) < n:
+    chosen = profiles.index[profiles.std(axis=1) > 0][:1].tolist()
+    while 0 < len(chosen) < n:
         likeness = pd.concat([similar_voxels(profiles, voxel) for voxel in chosen], axis=1).dropna()
         if likeness.empty:
             break

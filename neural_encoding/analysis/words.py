@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from .fits import Fit
-from .scores import subject_of
+from .scores import gather
 from ..data.vocabulary import tokenize
 from ..metrics import Floats
 
@@ -71,20 +72,23 @@ class WordCounts(NamedTuple):
 
 
 def count_words(by_word: ByWord, responses: Floats, n_shuffles: int = 20, seed: int = 0) -> WordCounts:
-    "`nearest_words` with its shuffled control."
-    rng = np.random.default_rng(seed)
+    "`nearest_words` on z-scores, with its shuffled control."
+    rng, (words, predictions) = np.random.default_rng(seed), zip(*by_word)
+    scaled = np.nan_to_num(stats.zscore(np.concatenate(predictions)))
+    by_word = list(zip(words, np.split(scaled, np.cumsum([len(part) for part in words])[:-1])))
+    responses = stats.zscore(responses, nan_policy="omit")
     shuffled = sum(nearest_words(by_word, rng.permutation(responses)) for _ in range(n_shuffles))
     return WordCounts(nearest_words(by_word, responses), shuffled / n_shuffles)
 
 # %% ../../nbs/5_analysis/56_words.ipynb #c10
-def voxel_words(fits: Sequence[Fit], threshold: float) -> WordCounts:
+def voxel_words(fits: Sequence[Fit], threshold: float, skip: Sequence[str] = ()) -> WordCounts:
     """`count_words` for `icfvem` fits, with rows by `subject`, `roi` and `voxel`, best predicted first.
 
-    Only voxels whose r passes `threshold` are kept. For an ROI's words, sum its rows.
+    Only voxels whose r passes `threshold` are kept, outside the ROIs in `skip`. For an ROI's words, sum its rows.
     """
     parts, scores = [], []
-    for model, data in fits:
-        rows = model.run.scores.assign(subject=subject_of(data.meta)).query("pcc > @threshold")
+    for (model, data), entry in zip(fits, gather(fit.model for fit in fits)):
+        rows = model.run.scores.assign(subject=entry.subject).query("pcc > @threshold and roi not in @skip")
         by_word = [(words, found[:, rows.index]) for words, found in model.predict_by_word(data.images[data.test])]
         parts.append(count_words(by_word, model.run.responses[:, rows.index]))
         scores.append(rows)

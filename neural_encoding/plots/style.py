@@ -62,7 +62,7 @@ def label_categories(ax: Axes, names: Iterable[object]) -> None:
     "Put `names` at 0, 1, ... on the x axis, slanted if they would collide."
     labels = [plain(name) for name in names]
     ax.set_xticks(range(len(labels)), labels)
-    if len(labels) * max(map(len, labels), default=0) > 42:
+    if len(labels) * max(map(len, labels), default=0) > 9 * ax.bbox.width / ax.figure.dpi:  # nine letters an inch
         ax.set_xticks(range(len(labels)), labels, rotation=35, ha="right", rotation_mode="anchor")
 
 
