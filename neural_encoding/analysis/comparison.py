@@ -133,7 +133,8 @@ def voxel_pairs(scores: pd.DataFrame, first: str, second: str, threshold: float)
 def win_shares(pairs: pd.DataFrame) -> pd.DataFrame:
     "For each subject and ROI of `voxel_pairs`, the `share` of the voxels past the threshold that are `better` so."
     passing = pairs[pairs.better != "neither"]
-    return passing.groupby(["subject", "roi"], sort=False).better.value_counts(normalize=True).reset_index(name="share")
+    counts = passing.groupby(["subject", "roi", "better"], sort=False).size()
+    return (counts / counts.groupby(["subject", "roi"]).transform("sum")).reset_index(name="share")
 
 
 def mean_distances(pairs: pd.DataFrame) -> pd.DataFrame:

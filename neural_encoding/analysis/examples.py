@@ -65,7 +65,7 @@ _RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "no-rf": ("atten-rf", _CAPTIONER | {"receptive_field": False}),
     "no-atten-rf": ("atten-rf", _CAPTIONER | {"atten_rf": False}),
     "multitask": ("atten-rf", _CAPTIONER | {"multitask": True}),
-    "icfvem": ("icfvem", _CAPTIONER | {"epochs": 12, "sparsities": [2, 8]}),
+    "icfvem": ("icfvem", _CAPTIONER | {"epochs": 14, "width": 128, "grid": 3, "sparsities": [4, 16]}),
     "cnn-romp": ("cnn-romp", _CAPTIONER | {"sparsities": [2, 8], "max_features": 512}),
 }
 

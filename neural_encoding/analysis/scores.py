@@ -82,7 +82,7 @@ def require_name(name: str, known: Iterable[str], what: str = "run") -> None:
 def _narrowed(entry: Entry, rois: pd.Series, kept: pd.Series) -> Entry:
     run, voxels = entry.run, entry.run.voxels.assign(roi=rois)
     kept = (kept & ~voxels.duplicated(["roi", "voxel"])).to_numpy()
-    arrays = {"responses": run.responses[:, kept], "predictions": run.predictions[:, kept]}
+    arrays: dict[str, Any] = {"responses": run.responses[:, kept], "predictions": run.predictions[:, kept]}
     return replace(entry, run=replace(run, voxels=voxels[kept].reset_index(drop=True), **arrays))
 
 

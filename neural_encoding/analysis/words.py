@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ByWord', 'word_frequencies', 'relative_frequencies', 'true_test_captions', 'roi_words', 'nearest_words', 'WordCounts',
-           'count_words', 'voxel_words']
+           'count_words', 'voxel_words', 'word_correlations', 'preferred_words']
 
 # %% ../../nbs/5_analysis/56_words.ipynb #c2
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ from scipy import stats
 from .fits import Fit
 from .scores import gather
 from ..data.vocabulary import tokenize
-from ..metrics import Floats
+from ..metrics import Floats, pcc
 
 # %% ../../nbs/5_analysis/56_words.ipynb #c4
 def word_frequencies(captions: Iterable[str]) -> pd.Series:
@@ -97,3 +97,19 @@ def voxel_words(fits: Sequence[Fit], threshold: float, skip: Sequence[str] = ())
         raise ValueError(f"No voxel is predicted with r above {threshold:.2f}")
     index = pd.MultiIndex.from_frame(voxels[["subject", "roi", "voxel"]])
     return WordCounts(*(pd.concat(tables).fillna(0).iloc[voxels.index].set_axis(index) for tables in zip(*parts)))
+
+# %% ../../nbs/5_analysis/56_words.ipynb #c12
+def word_correlations(captions: Sequence[str], responses: Floats, min_count: int = 5) -> pd.DataFrame:
+    "`(n_voxels, n_words)`: r with a word's being in the caption. `min_count` captions must have it, and lack it."
+    present = pd.Series([" ".join(tokenize(text.replace("<unk>", ""))) for text in captions]).str.get_dummies(" ")
+    present = present.loc[:, present.sum().between(min_count, len(captions) - min_count)]
+    columns = {word: np.broadcast_to(has.to_numpy(float)[:, None], responses.shape) for word, has in present.items()}
+    return pd.DataFrame({word: pcc(responses, column) for word, column in columns.items()})
+
+
+def preferred_words(fit: Fit) -> pd.DataFrame:
+    "`word_correlations` of the model's own captions of the test images, with rows by `roi` and `voxel`."
+    table = word_correlations(fit.model.caption(fit.data.images[fit.data.test]), fit.model.run.responses)
+    return table.reindex(range(len(fit.data.voxels))).set_axis(
+        pd.MultiIndex.from_frame(fit.data.voxels[["roi", "voxel"]])
+    )

@@ -33,20 +33,20 @@ class Box(NamedTuple):
 
 def plot_diagram(boxes: Mapping[str, Box], paths: list[str], title: str, simulated: bool = False) -> Figure:
     "Draw `boxes`, and arrows along each of `paths`, which are keys of `boxes` joined by spaces."
-    n_columns, n_rows = (max(box[axis] for box in boxes.values()) + 1 for axis in (0, 1))  # type: ignore[operator]
+    n_columns, n_rows = np.max([box[:2] for box in boxes.values()], axis=0) + 1
     figure = new_figure(max(5, 1.5 * n_columns), 1.5 * n_rows + 0.4, title, simulated)
     ax, frames = figure.subplots(), {}
     for key, (x, y, text, picture, dashed) in boxes.items():
         lines = "\n".join(textwrap.fill(line, 17) for line in text.split("\n"))
         half = 0.4 if picture is not None else 0.1 + 0.045 * (1 + lines.count("\n"))
-        looks = {"facecolor": "#FBE9DD" if dashed else "#E5F1F8", "linestyle": "--" if dashed else "-"}
+        looks: dict[str, Any] = {"facecolor": "#FBE9DD" if dashed else "#E5F1F8", "linestyle": "--" if dashed else "-"}
         frames[key] = ax.add_patch(Rectangle((x - 0.39, y - half), 0.78, 2 * half, edgecolor="0.4", zorder=0, **looks))
         ax.text(x, y if picture is None else y - 0.29, plain(lines), size=8, ha="center", va="center")
         if picture is not None:
             extent = (x - 0.27, x + 0.27, y + 0.37, y - 0.17)
             ax.imshow(np.atleast_2d(picture), extent=extent, cmap="cividis", interpolation="nearest")
     for start, end in (pair for path in paths for pair in pairwise(path.split())):
-        ends = {"patchA": frames[start], "patchB": frames[end], "shrinkA": 0, "shrinkB": 0}
+        ends: dict[str, Any] = {"patchA": frames[start], "patchB": frames[end], "shrinkA": 0, "shrinkB": 0}
         ax.add_patch(
             FancyArrowPatch(boxes[start][:2], boxes[end][:2], arrowstyle="-|>", mutation_scale=10, color="0.3", **ends)
         )

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -53,13 +52,18 @@ def plot_voxel_scores(scores: pd.DataFrame, chance: float | None = None, title: 
     "The spread of r over the voxels of `tidy_scores`, by ROI and model, with the r of `chance` as a line."
     n_boxes = scores.roi.nunique() * scores.model.nunique()
     figure = new_figure(min(14, max(6, 3 + 0.3 * n_boxes)), 3.2, title, scores.simulated.any())
-    ax, shown = figure.subplots(), scores.assign(model=scores.model.map(plain), roi=scores.roi.map(plain))
-    colours = palette(shown.model)
-    sns.boxplot(shown, x="roi", y="pcc", hue="model", palette=colours, saturation=1, fliersize=1.5, gap=0.15, ax=ax)
+    ax, rois, colours = figure.subplots(), list(scores.roi.unique()), palette(scores.model)
+    width, looks = 0.8 / len(colours), {"flierprops": {"markersize": 1.5}, "medianprops": {"color": "white"}}
+    for place, (model, colour) in enumerate(colours.items()):
+        own = scores[scores.model == model].dropna(subset="pcc")
+        values, x = [own.pcc[own.roi == roi] for roi in rois], np.arange(len(rois)) - 0.4 + width * (place + 0.5)
+        boxes = ax.boxplot(values, positions=x, widths=0.85 * width, patch_artist=True, label=plain(model), **looks)  # type: ignore[arg-type]
+        for box in boxes["boxes"]:
+            box.set(facecolor=colour, linewidth=0)
     if chance is not None:
         ax.axhline(chance, color="0.3", linestyle="--", linewidth=1, label=f"chance (r = {chance:.2f})")
-    label_categories(ax, scores.roi.unique())
-    ax.set(xlabel="boxes: quartiles across voxels", ylabel=LABELS["pcc"])
+    label_categories(ax, rois)
+    ax.set(xlim=(-0.5, len(rois) - 0.5), xlabel="boxes: quartiles across voxels", ylabel=LABELS["pcc"])
     legend(figure, ax)
     return figure
 

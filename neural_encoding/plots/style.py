@@ -7,6 +7,7 @@ __all__ = ['COLOURS', 'LABELS', 'ShownFigure', 'plain', 'new_figure', 'palette',
            'export_figure']
 
 # %% ../../nbs/6_plots/60_style.ipynb #c2
+import re
 from collections.abc import Iterable
 from io import BytesIO
 from itertools import cycle
@@ -68,9 +69,10 @@ def label_categories(ax: Axes, names: Iterable[object]) -> None:
 
 def legend(figure: Figure, ax: Axes) -> None:
     "Put the legend of `ax` beside the whole figure, where it hides nothing."
-    if inside := ax.get_legend():
-        inside.remove()
-    figure.legend(*ax.get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize=9)
+    # Matplotlib's own choice would drop a user's name that starts with an underscore.
+    drawn: list[Any] = [*ax.containers, *ax.patches, *ax.collections, *ax.lines]
+    named = [artist for artist in drawn if not re.match("_(child|container|nolegend)|$", str(artist.get_label() or ""))]
+    figure.legend(named, [str(one.get_label()) for one in named], loc="outside right center", frameon=False, fontsize=9)
 
 # %% ../../nbs/6_plots/60_style.ipynb #c8
 def save_figure(figure: Figure, path: PathLike, overwrite: bool = False) -> None:

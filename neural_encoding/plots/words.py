@@ -28,12 +28,12 @@ def draw_cloud(ax: Axes, weights: pd.Series, title: str = "") -> None:
     heaviest = weights[weights > 0].nlargest(60)
     if len(heaviest):
         looks = {"background_color": "white", "color_func": colour, "font_path": str(findfont("DejaVu Sans"))}
-        cloud = WordCloud(width=300, height=200, scale=2, max_font_size=52, relative_scaling=1, random_state=0, **looks)
+        cloud = WordCloud(width=300, height=200, scale=2, max_font_size=64, relative_scaling=1, random_state=0, **looks)
         ax.imshow(cloud.generate_from_frequencies(heaviest.to_dict()).to_array())
     ax.set(xticks=[], yticks=[])
     ax.set_title(plain(title), size=9)
     ax.set_xlabel(
-        plain(", ".join(f"{word} {weight:.3g}" for word, weight in heaviest[:3].items()) or "no words"), size=8
+        plain(", ".join(f"{word} {weight:.3g}" for word, weight in heaviest[:2].items()) or "no words"), size=8
     )
 
 

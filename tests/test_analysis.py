@@ -1,0 +1,157 @@
+"""False-positive rates on null data, and users' text in tables and figures."""
+
+import csv
+import shutil
+import subprocess
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import skip_unless
+from hypothesis import given
+from hypothesis import strategies as st
+
+from neural_encoding.analysis import comparison, statistics
+from neural_encoding.analysis.scores import Entry, gather, summarise, tidy_scores
+from neural_encoding.analysis.tables import export_table, results_table
+from neural_encoding.models.run import Run
+from neural_encoding.plots import fields, layers, pairs, scores, variance, words
+from neural_encoding.plots.style import save_figure
+
+ODD = ["=1+1", r"$\oops$", "<b>&", "[a]_50%#~^{", "_x"]
+
+
+def as_stated(passes, alpha=0.05):
+    """Whether the rate of `passes` is within 3.3 standard errors of `alpha`."""
+    print(f"rate {np.mean(passes):.4f} of {np.size(passes)}")
+    return abs(np.mean(passes) - alpha) < 3.3 * (alpha * (1 - alpha) / np.size(passes)) ** 0.5
+
+
+@pytest.mark.parametrize("n_images", [12, 113])
+def test_permutation_test_on_noise(n_images):
+    responses, predictions = np.random.default_rng(0).lognormal(size=(2, n_images, 10_000))
+    responses[:3, ::2] = np.nan
+    assert as_stated(statistics.permutation_test(responses, predictions, 1200) <= 0.05)
+
+
+def test_permutation_test_is_not_misled_by_drift_in_the_responses():
+    rng = np.random.default_rng(0)
+    drifting, predictions = rng.normal(size=(2, 200, 5000))
+    assert as_stated(statistics.permutation_test(drifting.cumsum(axis=0), predictions, 1000) <= 0.05)
+
+
+def test_fdr_on_noise_finds_anything_in_one_study_of_twenty():
+    responses, predictions = np.random.default_rng(0).normal(size=(2, 50, 5000))
+    p = statistics.permutation_test(responses, predictions, 2000).reshape(1000, 5)
+    assert as_stated([(statistics.fdr(study) <= 0.05).any() for study in p])
+
+
+def test_paired_bootstrap_of_equally_good_models():
+    rng, passes = np.random.default_rng(0), []
+    for seed in range(400):
+        responses, first, second = rng.normal(size=(113, 3)) + rng.normal(size=(3, 113, 3))
+        passes.append(statistics.paired_bootstrap(responses, first, second, 199, seed).p <= 0.05)
+    assert as_stated(passes)
+
+
+def test_seeds_are_not_samples():
+    """Two models are equal on average, and each suits some subjects. Each ROI is a study of its own."""
+    rng = np.random.default_rng(0)
+    levels = {"roi": map(str, range(400)), "subject": range(4), "model": ["a", "b"], "seed": range(5)}
+    table = pd.MultiIndex.from_product(levels.values(), names=levels).to_frame(index=False)
+    r = rng.normal(0.4, 0.02, len(table) // 5).repeat(5) + rng.normal(0, 0.003, len(table))
+    table = table.assign(voxel=table.roi, pcc=r, simulated=True)
+    assert as_stated(comparison.compare_subjects(table, "a").p < 0.05)
+    papers_rate = (comparison.papers_t_test(table, "a").p < 0.05).mean()
+    print(f"the paper's test: {papers_rate:.3f}")
+    assert papers_rate > 0.3
+
+
+@given(st.integers(3, 30), st.integers(0, 1000), st.floats(0.01, 100), st.floats(-100, 100))
+def test_p_values_ignore_units_and_are_never_zero(n_images, seed, gain, offset):
+    responses, predictions = np.random.default_rng(seed).integers(4, size=(2, n_images, 3)).astype(float)
+    p = statistics.permutation_test(responses, predictions, 100)
+    np.testing.assert_array_equal(p, statistics.permutation_test(gain * responses + offset, predictions, 100))
+    assert not ((p <= 0) | (p > 1)).any()
+
+
+def made_up(model, seed=0, rois=ODD, n_images=40):
+    signal = np.random.default_rng(0).normal(size=(n_images, len(rois)))
+    voxels = pd.DataFrame({"voxel": range(len(rois)), "roi": rois, "noise_ceiling": np.nan})
+    config = {"model": model, "settings": {"seed": seed}, "data": {"simulated": True}}
+    predictions = signal + np.random.default_rng([seed, len(model)]).normal(size=signal.shape)
+    return Run(config, voxels, pd.DataFrame({"image": range(n_images)}), signal, predictions)
+
+
+def test_fits_per_roi_compare_like_one_fit():
+    whole, other = made_up("a", rois=["V1", "V2"]), made_up("bb", rois=["V1", "V2"])
+    parts = [
+        Run(whole.config, whole.voxels[part], whole.stimuli, whole.responses[:, part], whole.predictions[:, part])
+        for part in (slice(0, 1), slice(1, 2))
+    ]
+    pd.testing.assert_frame_equal(
+        comparison.compare_images([parts, other], "bb", 200), comparison.compare_images([whole, other], "bb", 200)
+    )
+
+
+def test_different_recordings_are_never_paired():
+    runs = [Entry(made_up("a"), "a", "folder"), Entry(made_up("b", n_images=30), "b", "folder")]
+    assert [entry.subject for entry in gather(runs)] == ["folder", "folder (2)"]
+    assert comparison.compare_images(runs, "a").empty
+
+
+@pytest.fixture
+def odd_scores():
+    return tidy_scores([made_up(model, seed) for model in ODD[:2] for seed in (0, 1)])
+
+
+def test_text_stays_text_in_csv_and_html(odd_scores, tmp_path):
+    shown = export_table(results_table(odd_scores, ["pcc"], ODD[0]), tmp_path, "table").to_html()
+    assert "<b>" not in shown
+    assert "&lt;b&gt;&amp;" in shown
+    header, first, _ = csv.reader((tmp_path / "table.csv").read_text().splitlines())
+    assert header[2:7] == ["'=1+1", *ODD[1:]]
+    assert first[1] == "'=1+1"
+    assert first[-1].startswith("Simulated data. Mean ± s.d. across seeds.")
+
+
+def test_text_stays_text_through_latex(tmp_path):
+    skip_unless(shutil.which("pdflatex") and shutil.which("pdftotext"), "needs pdflatex and pdftotext")
+    names = [*ODD[:3], "[a]50%#{", "*x", r"\input{nothing}"]
+    export_table(pd.DataFrame({"roi": names, "a_b ~^": 0.5}), tmp_path, "table")
+    page = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
+    (tmp_path / "page.tex").write_text(page)
+    subprocess.run(["pdflatex", "-halt-on-error", "-no-shell-escape", "page"], cwd=tmp_path, check=True, input=b"")
+    printed = subprocess.check_output(["pdftotext", "-layout", "page.pdf", "-"], cwd=tmp_path, text=True)
+    assert [line.split()[0] for line in printed.splitlines() if "0.500" in line] == names
+
+
+def odd_figures(table):
+    first, second = ODD[:2]
+    image, grid = np.zeros((8, 8, 3), np.uint8), np.ones((2, 2))
+    paired = comparison.voxel_pairs(table, first, second, 0.1)
+    one_fit = table[: len(ODD)].assign(unique_first=0.1, unique_second=0.2, layer=second, share=1.0)
+    return [
+        scores.plot_scores(summarise(table)),
+        scores.plot_voxel_scores(table),
+        scores.plot_differences(comparison.papers_t_test(table, second)),
+        pairs.plot_pairs(paired, first, second, 0.1),
+        pairs.plot_pair_differences(paired, first, second),
+        pairs.plot_win_shares(comparison.win_shares(paired), first, second, True),
+        pairs.plot_distances(comparison.mean_distances(paired), first, second),
+        variance.plot_unique_variance(one_fit, first, second, True),
+        layers.plot_contributions({second: one_fit}),
+        layers.plot_layer_curves({second: one_fit}),
+        fields.plot_attention([image], [([*ODD, "<end>"], np.ones((6, 2, 2)))], True),
+        fields.plot_attended_fields([image], dict.fromkeys(ODD, grid), dict.fromkeys(ODD, grid[None]), True),
+        words.plot_clouds([[(name, pd.Series(1, ODD), pd.Series(dtype=float)) for name in ODD]], simulated=True),
+    ]
+
+
+def test_text_stays_text_in_figures(odd_scores, tmp_path):
+    for number, figure in enumerate(odd_figures(odd_scores)):
+        save_figure(figure, tmp_path / f"{number}.svg")
+        texts = [text.text for text in ElementTree.parse(tmp_path / f"{number}.svg").findall(".//{*}text")]
+        assert set(ODD) <= set(texts), figure.get_suptitle()
+        assert figure.get_suptitle().endswith("(simulated data)")
