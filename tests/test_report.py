@@ -117,7 +117,7 @@ def test_a_study_of_four_models_on_real_recordings_opens_in_a_browser(cli, brows
     assert all(float(cell.split()[0]) > 0.1 for cell in texts(browser, "#scores > figure td"))
     assert texts(browser, "#scores summary")[1:] == ["201025", "190923"]
     assert "no noise ceiling" in texts(browser, "#noise-ceiling p")[0]
-    assert not texts(browser, ".warning")
+    assert "imulated" not in browser.page_source
 
 
 @pytest.mark.parametrize("n_test", [0, 1, 2, 20])

@@ -22,7 +22,8 @@ from neural_encoding.study.running import run_study
 
 ROOT = Path(__file__).parents[1]
 TINY = '[settings]\nbackbone = "resnet18"\npretrained = false\nimage_size = 32\n'
-TRAINED = TINY + "width = 16\nmax_words = 8\ntune = false\nepochs = 15\npatience = 15\n"
+TRAINED = '[settings]\nbackbone = "resnet18.a1_in1k"\nimage_size = 32\n'
+TRAINED += "width = 16\nmax_words = 8\ntune = false\nepochs = 15\npatience = 15\n"
 
 
 @pytest.fixture
@@ -115,7 +116,7 @@ def test_a_study_killed_on_slurm_finishes_with_the_same_tables():
     script = subprocess.run([sys.executable, ROOT / "scripts" / "slurm_study.py"], capture_output=True, text=True)
     assert script.returncode == 0, script.stderr
     assert "finished 2 of 2 fits; Slurm ran 3 jobs" in script.stdout  # the killed fit again, and not the queued one
-    assert "All 5 tables equal" in script.stdout
+    assert "tables equal those of an undisturbed" in script.stdout
 
 
 def test_weights_that_cannot_be_fetched_fail_before_any_job(cli, write_config, tmp_path, monkeypatch):
@@ -127,8 +128,9 @@ def test_weights_that_cannot_be_fetched_fail_before_any_job(cli, write_config, t
 
     monkeypatch.setattr(running, "Backbone", offline)
     config = write_config('models = ["ridge", "alexnet-gpf"]\nseeds = [0, 1]\n[settings]\nbackbone = "resnet18"')
-    cli("study", config, "--out", tmp_path / "out", fails="4 of the fits failed")
-    assert asked == ["resnet18", "alexnet"]
+    config.write_text(config.read_text() + '\n[variants.stack]\nmembers = ["ridge:resnet34"]')
+    cli("study", config, "--out", tmp_path / "out", fails="6 of the fits failed")
+    assert asked == ["resnet18", "alexnet", "resnet34"]
     assert not (tmp_path / "out" / "runs").exists()
     assert "Cannot download alexnet" in (tmp_path / "out" / "index.html").read_text()
 

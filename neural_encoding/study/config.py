@@ -40,7 +40,7 @@ class StudyConfig(BaseModel):
     title: str = "Study"
     datasets: Names
     models: list[str] = []
-    seeds: Annotated[list[int], Field(min_length=1)] = [0]
+    seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], Field(min_length=1)] = [0]
     rois: Names | None = None
     per_roi: bool = False
     folds: Annotated[int, Field(ge=2)] | None = None

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ..data.dataset import Dataset, match_rois
 from ..data.folder import load_dataset
@@ -96,20 +96,12 @@ def _slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "-", text).strip("-")[:60] or "x"
 
 
-def _open(source: Path, config: StudyConfig) -> DigestedData:
-    opened = DigestedData(source)
-    try:
-        for entry in config.entries.values():
-            if entry.datasets is None and (wanted := entry.rois or config.rois):
-                match_rois(wanted, opened.data.voxels.roi)
-        if config.folds:
-            require_unselected(opened.data)
-            assign_folds(opened.data.stimuli, config.folds)
-        elif not len(opened.data.test):
-            raise ValueError("there are no test images to score on; give it some, or use --folds")
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from error
-    return opened
+def _require_scorable(data: Dataset, folds: int | None) -> None:
+    if folds:
+        require_unselected(data)
+        assign_folds(data.stimuli, folds)
+    elif not len(data.test):
+        raise ValueError("there are no test images to score on; give it some, or use --folds")
 
 
 def _roi_sets(opened: DigestedData | None, wanted: list[str] | None, apart: bool) -> list[tuple[str, ...] | None]:
@@ -127,25 +119,33 @@ def plan_fits(config: StudyConfig, base: Path, out: Path, allow_missing: bool = 
         return (base / Path(path).expanduser()).resolve()
 
     @cache
-    def outside_inputs(model: str, paths: tuple[tuple[str, str], ...]) -> dict[str, str]:
-        absent = allow_missing and not all(Path(path).exists() for _, path in paths)
-        return create_model(model, dict(paths), "cpu")._outside_inputs() if paths and not absent else {}
+    def settings_and_inputs(name: str) -> tuple[dict[str, Any], dict[str, str]]:
+        "An entry's settings with whole paths, and the digests of the files that they name."
+        parsed = config.settings_of(entry := config.entries[name], seed=0)
+        fields = type(parsed).model_fields
+        paths = {key: locate(value) for key, value in parsed if value and Path in get_args(fields[key].annotation)}
+        settings = parsed.model_dump(mode="json") | {key: str(path) for key, path in paths.items()}
+        if allow_missing and not all(path.exists() for path in paths.values()):
+            return settings, {}
+        return settings, create_model(str(entry.model), settings, "cpu")._outside_inputs()
 
     sources = list(dict.fromkeys(map(locate, config.datasets)))
+    folders = {folder.name[-12:]: folder for folder in sorted(out.resolve().glob("runs/*/*"))}
     for source, dataset in zip(sources, distinct_names(sources)):
-        opened = None if allow_missing and not source.exists() else _open(source, config)
-        home = out.resolve() / "runs" / _slug(dataset)
-        folders = {folder.name[-12:]: folder for folder in sorted(home.parent.glob("*/*"))}
+        opened = None if allow_missing and not source.exists() else DigestedData(source)
         for name, entry in config.entries.items():
             if entry.datasets and source not in map(locate, entry.datasets):
                 continue
-            roi_sets, model = _roi_sets(opened, entry.rois or config.rois, config.per_roi), str(entry.model)
+            try:
+                roi_sets = _roi_sets(opened, entry.rois or config.rois, config.per_roi)
+                if opened:
+                    _require_scorable(opened.data, config.folds)
+            except ValueError as error:
+                raise ValueError(f"{source}: {error}") from error
+            model, (shared, inputs) = str(entry.model), settings_and_inputs(name)
             for rois, seed in product(roi_sets, dict.fromkeys(config.seeds)):
-                parsed = config.settings_of(entry, seed)
-                paths = {key: str(locate(value)) for key, value in parsed if isinstance(value, Path)}
-                settings, data_digest = parsed.model_dump(mode="json") | paths, opened.digest(rois) if opened else ""
-                inputs = [model, settings | outside_inputs(model, tuple(paths.items())), config.folds, data_digest]
-                key = digest(json.dumps(inputs, sort_keys=True))[:12]
+                settings, data_digest = shared | {"seed": seed}, opened.digest(rois) if opened else ""
+                key = digest(json.dumps([model, settings | inputs, config.folds, data_digest], sort_keys=True))[:12]
                 words = _slug(" ".join([name, *(rois if rois and config.per_roi else ())]))
-                folder = folders.setdefault(key, home / f"{words}-seed{seed}-{key}")
+                folder = folders.setdefault(key, out.resolve() / "runs" / _slug(dataset) / f"{words}-seed{seed}-{key}")
                 yield Fit(dataset, name, source, rois, model, settings, config.folds, data_digest, folder)

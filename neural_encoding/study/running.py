@@ -8,14 +8,16 @@ __all__ = ['fetch_weights', 'fit_table', 'run_study']
 # %% ../../nbs/7_interfaces/84_study.ipynb #c2
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import compress
+from itertools import chain
 from pathlib import Path
 
 import pandas as pd
 
 from ..data.tables import write_table
 from ..files import PathLike, locked
-from ..models.registry import model_type
+from ..models.model import Model
+from ..models.registry import create_model
+from ..models.stack import Stack
 from ..nets.backbone import Backbone
 from ..progress import say
 from ..report.collection import collect
@@ -26,24 +28,30 @@ from .jobs import Local, Slurm, await_earlier_jobs, note_failure, run_fits
 from .plan import Fit, plan_fits
 
 # %% ../../nbs/7_interfaces/84_study.ipynb #c5
-def _backbone_to_fetch(fit: Fit) -> str | None:
-    if not fit.settings.get("pretrained") or fit.settings.get("captioner"):
-        return None
-    fixed = getattr(model_type(fit.model).settings_type, "backbone", None)
-    return fit.settings.get("backbone", "alexnet" if fixed == "gnet" else fixed)  # GNet can start from AlexNet's
+def _pretrained_backbones(model: Model) -> list[str]:
+    if isinstance(model, Stack):
+        return [name for member in model.members.values() for name in _pretrained_backbones(member)]
+    chosen, name = dict(model.settings), getattr(model.settings, "backbone", None)
+    if not name or not chosen.get("pretrained") or chosen.get("captioner"):
+        return []
+    return ["alexnet" if name == "gnet" else name]  # GNet can start from AlexNet's first layers
 
 
 def fetch_weights(fits: list[Fit]) -> None:
     "Download the pretrained backbones of `fits`, or note why not."
-    needs = [_backbone_to_fetch(fit) for fit in fits]
-    for backbone in filter(None, dict.fromkeys(needs)):
+    examples = {fit.name: fit for fit in fits}
+    needs = {
+        name: _pretrained_backbones(create_model(fit.model, fit.settings, "cpu")) for name, fit in examples.items()
+    }
+    for backbone in dict.fromkeys(chain(*needs.values())):
         try:
             with suppress(ValueError):  # a wrong name or size is for the fit itself to report
                 Backbone(backbone, True, 224)
         except OSError as error:
             say(str(error))
-            for fit in compress(fits, [need == backbone for need in needs]):
-                note_failure(fit, str(error))
+            for fit in fits:
+                if backbone in needs[fit.name]:
+                    note_failure(fit, str(error))
 
 # %% ../../nbs/7_interfaces/84_study.ipynb #c7
 _TABLES = ("voxel_scores", "scores", "summary", "comparisons")

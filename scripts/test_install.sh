@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Installs the last commit into clean environments outside the checkout, and runs the demo in each:
+# from a wheel, without extras and with no compiler to be found; then from a git URL, with the extras.
+set -euo pipefail
+repository=$(cd "$(dirname "$0")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+export NEURAL_ENCODING_CACHE="$scratch/cache"
+
+git clone -q "$repository" source
+python3 -m venv plain
+plain/bin/pip wheel -q --no-deps -w dist ./source
+rm -rf source
+PATH="$scratch/plain/bin" pip install -q --no-compile dist/*.whl
+PATH="$scratch/plain/bin" neural-encoding demo --out from-wheel
+test -s from-wheel/index.html
+test -e plain/lib/*/site-packages/neural_encoding/py.typed
+rm -rf plain
+
+python3 -m venv full
+full/bin/pip install -q --no-compile "neural_encoding[maps,sentences] @ git+file://$repository"
+full/bin/neural-encoding demo --out from-git
+test -s from-git/index.html
