@@ -39,10 +39,16 @@ def similar_voxels(profiles: pd.DataFrame, voxel: Hashable) -> pd.Series:
     return (unit[~is_itself] @ unit.iloc[row]).dropna().sort_values(ascending=False, kind="stable").rename("similarity")
 
 # %% ../../nbs/5_analysis/57_similarity.ipynb #c8
+def _varying(profiles: pd.DataFrame) -> pd.DataFrame:
+    if (varying := profiles[profiles.std(axis=1) > 0]).empty:
+        raise ValueError("Every voxel's profile is flat, so none is more like another")
+    return varying
+
+
 def unlike_voxels(profiles: pd.DataFrame, n: int) -> list[Any]:
     "The first voxel of `profiles`, then each time the voxel that is least like any chosen so far."
-    chosen = profiles.index[profiles.std(axis=1) > 0][:1].tolist()
-    while 0 < len(chosen) < n:
+    chosen = _varying(profiles).index[:1].tolist()
+    while len(chosen) < n:
         likeness = pd.concat([similar_voxels(profiles, voxel) for voxel in chosen], axis=1).dropna()
         if likeness.empty:
             break
@@ -55,7 +61,7 @@ def matching_voxels(profiles: pd.DataFrame, across: str, n_columns: int = 3, n_r
 
     What is wider than `across` is held fixed: the first row's subject for ROIs, and its ROI too for voxels.
     """
-    levels = ["subject", "roi", "voxel"]
+    profiles, levels = _varying(profiles), ["subject", "roi", "voxel"]
     wider = levels[: levels.index(across)]
     voxels = profiles.index.to_frame(index=False)
     profiles = profiles[(voxels[wider] == voxels[wider].iloc[0]).all(axis=1).to_numpy()]

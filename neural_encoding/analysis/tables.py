@@ -6,6 +6,7 @@
 __all__ = ['annotated', 'results_table', 'show_table', 'voxel_counts', 'voxels_past', 'to_latex', 'export_table']
 
 # %% ../../nbs/5_analysis/58_tables.ipynb #c2
+import html
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import pandas as pd
 
 from .comparison import papers_t_test
+from .fits import open_dataset
 from .scores import average, subject_of, summarise
 from ..data.dataset import Dataset
 from ..data.tables import write_table
@@ -58,24 +60,32 @@ def results_table(
     return annotated(table, note + " Bold: best." * bool(bold), cells.simulated.any(), bold)
 
 
+def _as_text(value: object) -> str:
+    if isinstance(value, float) and not pd.isna(value):
+        return f"{value:.1e}" if 0 < abs(value) < 0.001 else f"{value:.3f}"  # a small p is not 0.000
+    return "" if pd.isna(value) else str(value)
+
+
 def show_table(table: pd.DataFrame) -> Any:
-    "`table` as a notebook should show it."
-    note = pd.Series([table.attrs.get("note", "")]).replace({"&": "&amp;", "<": "&lt;"}, regex=True)[0]
-    style = table.style.set_uuid("table").hide().set_caption(note)
+    "`table` as a notebook should show it, with no text taken for HTML or mathematics."
+    style = table.style.set_uuid("table").hide().set_caption(html.escape(table.attrs.get("note", "")))
+    style = style.set_table_attributes('class="tex2jax_ignore mathjax_ignore"')
     for row, column in table.attrs.get("bold", []):
         style = style.set_properties(([row], [column]), **{"font-weight": "bold"})
-    return style.format(escape="html", precision=3, na_rep="").format_index(escape="html", axis=1)
+    return style.format(_as_text, escape="html").format_index(escape="html", axis=1)
 
 # %% ../../nbs/5_analysis/58_tables.ipynb #c8
-def voxel_counts(datasets: Sequence[Dataset]) -> pd.DataFrame:
-    "A row per subject and a column per ROI, with each subject's smallest ROI in bold."
+def voxel_counts(sources: Sequence[Dataset | PathLike]) -> pd.DataFrame:
+    "A row per subject and a column per ROI, with each subject's smallest ROI in bold. A file goes by its name."
+    datasets = [open_dataset(source) for source in sources]
+    names = [subject_of(one.meta) if isinstance(one, Dataset) else Path(one).stem for one in sources]
     counts = pd.DataFrame(
         [
             data.meta.get("counts_before_selection") or data.voxels.roi.value_counts(sort=False).to_dict()
             for data in datasets
         ]
     ).astype("Int64")
-    table = pd.concat([pd.Series([subject_of(data.meta) for data in datasets], name="subject"), counts], axis=1)
+    table = pd.concat([pd.Series(names, name="subject"), counts], axis=1)
     simulated = any(data.meta.get("simulated") for data in datasets)
     return annotated(table, "Voxels in each ROI. Bold: fewest.", simulated, list(counts.idxmin(axis=1).items()))
 
@@ -100,9 +110,7 @@ def to_latex(table: pd.DataFrame) -> str:
     "`table` as a LaTeX table, with its note as the caption."
 
     def text(value: object, bold: bool = False) -> str:
-        escaped = ("" if pd.isna(value) else f"{value:.3f}" if isinstance(value, float) else str(value)).translate(
-            _LATEX
-        )
+        escaped = _as_text(value).translate(_LATEX)
         return rf"\textbf{{{escaped}}}" if bold else escaped
 
     bold = table.attrs.get("bold", [])
