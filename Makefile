@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(abspath .tools)/bin:$(PATH)
 
-.PHONY: demo test lint export exports-match lab docs
+.PHONY: demo test lint export exports-match lab docs test-install speed
 
 demo: $(VENV)/.installed
 	neural-encoding demo --out demo
@@ -33,8 +33,19 @@ lab: $(VENV)/.dev
 
 # Needs Quarto. Also rewrites README.md from nbs/index.ipynb.
 docs: $(VENV)/.dev
+	rm -rf _proc
 	nbdev_docs
 	nbdev_readme
+	perl -pi -e 's{\]\((?=\d_|images/)}{](nbs/}g' README.md
+	python scripts/check_links.py _docs
+
+test-install: $(VENV)/.dev
+	scripts/test_install.sh
+
+# About half an hour on two cores, and 13 GB of disk.
+speed: $(VENV)/.dev
+	for name in training_step inference ridge romp gaussian_fields permutations prepare_nsd interfaces; do \
+		python benchmarks/$$name.py || exit; done
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

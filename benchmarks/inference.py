@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import timm
 import torch
@@ -19,7 +20,8 @@ from neural_encoding.nets.extraction import Extractor, Tap, choose_device, choos
 
 
 def main(n_images: int = 256, backbone: str = "resnet50.tv_in1k", size: int = 256) -> None:
-    device, plain = choose_device(), timm.create_model(backbone, pretrained=True, num_classes=0)
+    device = choose_device()
+    plain: Any = timm.create_model(backbone, pretrained=True, num_classes=0)
     plain.to(device).eval()
     steps = [transforms.Resize((size, size)), transforms.ToTensor(), transforms.Normalize([0.45] * 3, [0.225] * 3)]
     prepare, data = transforms.Compose(steps), ne.simulate(n_images, 355 // 3 + 1, image_size=425)
@@ -28,7 +30,7 @@ def main(n_images: int = 256, backbone: str = "resnet50.tv_in1k", size: int = 25
         for file, image in zip(files, data.images):
             Image.fromarray(image).save(file, quality=95)
         few = ne.Dataset.from_arrays(data.images[:80], data.responses[:80], captions=data.captions[:80])
-        options = {"backbone": backbone, "image_size": size}
+        options: dict[str, Any] = {"backbone": backbone, "image_size": size}
         atten_rf, rf_ridge = (
             ne.fit(few, "atten-rf", epochs=3, max_words=12, **options),
             ne.fit(few, "rf-ridge", **options),

@@ -32,8 +32,11 @@ if TYPE_CHECKING:
     from neural_encoding.models.run import read_run as read_run
     from neural_encoding.models.run import roi_summary as roi_summary
     from neural_encoding.plots.maps import plot_map as plot_map
+    from neural_encoding.report.writing import write_report as write_report
     from neural_encoding.solvers.ridge import Ridge as Ridge
     from neural_encoding.solvers.romp import Romp as Romp
+    from neural_encoding.study.folds import cross_validate as cross_validate
+    from neural_encoding.study.running import run_study as run_study
 
 # %% ../nbs/0_basics/00_package.ipynb #c5
 _HOMES = {
@@ -60,6 +63,9 @@ _HOMES = {
     "export_map": "analysis.exports",
     "write_submission": "analysis.algonauts",
     "score_submission": "analysis.algonauts",
+    "run_study": "study.running",
+    "cross_validate": "study.folds",
+    "write_report": "report.writing",
     "plot_map": "plots.maps",
 }
 

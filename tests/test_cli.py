@@ -118,3 +118,25 @@ def test_a_killed_fit_resumes_to_the_same_predictions(cli, folder, tmp_path):
     cli("fit", folder, "--out", tmp_path / "unbroken", *options)
     np.testing.assert_array_equal(np.load(killed / "predictions.npy"), np.load(tmp_path / "unbroken/predictions.npy"))
     assert contents(killed).keys() == contents(tmp_path / "unbroken").keys()
+
+
+def test_subjects_share_a_core(cli, tmp_path):
+    for number in (1, 2):
+        ne.simulate(30, 1, image_size=48, seed=number).save(tmp_path / f"S{number}.h5")
+    cli("prepare", "subjects", tmp_path / "S1.h5", tmp_path / "S2.h5", "--out", tmp_path / "both.h5")
+    assert "S2/simulated-shape" in cli("fit", tmp_path / "both.h5", "--out", tmp_path / "run", *TINY_OPTIONS)
+    run = ne.read_run(tmp_path / "run")
+    assert np.isnan(run.responses).mean() == 0.5
+    assert run.scores.mse.notna().all()
+    cli("fit", tmp_path / "both.h5", "--model", "ridge", "--out", tmp_path / "ridge", fails="each subject on its own")
+
+
+def test_folds_predict_every_image(cli, folder, tmp_path):
+    ridge = ["--model", "ridge", "--backbone", "resnet18", "--no-pretrained", "--set", "image_size=32"]
+    assert "60 test images" in cli("fit", folder, "--folds", 2, "--out", tmp_path / "run", *ridge)
+    cli("predict", tmp_path / "run", folder / "images", "--out", tmp_path / "new.npy", fails="fold-N")
+
+
+def test_models_lists_names_and_settings(cli):
+    assert "rf-ridge" in cli("models")
+    assert "backbone=resnet101.tv_in1k" in cli("models", "atten-rf")

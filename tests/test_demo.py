@@ -11,6 +11,7 @@ from neural_encoding.nets.grid import describe_fields
 def test_demo_recovers_captions_and_receptive_fields(cli, tmp_path):
     assert "(simulated data)" in cli("demo", "--out", tmp_path)
     assert all(Image.open(tmp_path / name).width > 500 for name in ("attention.png", "receptive_fields.png"))
+    assert "simulated" in (tmp_path / "index.html").read_text()
     data, model = ne.load_dataset(tmp_path / "data.h5"), ne.load_model(tmp_path / "run")
     assert model.run.scores.pcc.mean() > 0.7
 

@@ -21,8 +21,8 @@ def test_losses_predictions_and_gradients_match(architecture, size):
     literal = LiteralAttenRF(architecture, n_voxels=6, n_words=20, width=32).eval()
     for module in literal.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
-            for values in (module.weight, module.running_var):
-                values.data.uniform_(0.5, 1.2)
+            module.weight.data.uniform_(0.3, 0.7)
+            module.running_var.uniform_(0.8, 1.2)
             for values in (module.bias, module.running_mean):
                 values.data.normal_(0, 0.1)
     literal.score.weight.data *= 10  # attention far from uniform

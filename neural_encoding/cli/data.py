@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['prepare', 'Out', 'Subject', 'Stable', 'Coco', 'Sessions', 'Space', 'Release', 'Tr', 'download', 'Into', 'DryRun',
-           'Mirror', 'folder', 'nsd', 'bold5000', 'algonauts', 'info', 'download_nsd', 'download_bold5000',
+           'Mirror', 'folder', 'nsd', 'bold5000', 'algonauts', 'subjects', 'info', 'download_nsd', 'download_bold5000',
            'download_coco', 'download_captions', 'download_v4']
 
 # %% ../../nbs/7_interfaces/71_data_commands.ipynb #c2
@@ -128,6 +128,25 @@ def algonauts(
     from neural_encoding.data.algonauts import read_algonauts
 
     _prepare(lambda: read_algonauts(source, subject, rois, coco=coco), out, stable, overwrite)
+
+
+@prepare.command()
+def subjects(
+    sources: Annotated[list[Path], typer.Argument(help="Prepared files or folders, one for each subject.")],
+    out: Out,
+    overwrite: Overwrite = False,
+) -> None:
+    "Several subjects as one dataset, so that a trained model shares its core between them."
+    from neural_encoding.data.folder import load_dataset
+    from neural_encoding.data.subjects import combine
+
+    def read() -> "Dataset":
+        by_name = {data.meta["name"]: data for data in map(load_dataset, sources)}
+        if len(by_name) < len(sources):
+            raise ValueError("Subjects are named after their files, so each file needs a name of its own")
+        return combine(by_name)
+
+    _prepare(read, out, None, overwrite)
 
 # %% ../../nbs/7_interfaces/71_data_commands.ipynb #c8
 @app.command()

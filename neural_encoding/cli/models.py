@@ -12,25 +12,24 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .console import Device, Overwrite, Rois, app, parse_assignments, print_table
+from .study import Folds
 
 if TYPE_CHECKING:
-    from neural_encoding.models.model import Model
+    from neural_encoding.models.run import Run
 
 # %% ../../nbs/7_interfaces/72_model_commands.ipynb #c4
 RunFolder = Annotated[Path, typer.Argument(help="A folder that `fit` wrote.")]
 ImageFolder = Annotated[Path, typer.Argument(help="A folder of images, or one image.")]
 
 
-def _print_scores(model: "Model") -> None:
+def _print_scores(run: "Run") -> None:
     from neural_encoding.models.run import roi_summary
 
-    run = model.run
-    if "test_top5_teacher_forced" in model.facts:
-        print(f"Captions: top-5 accuracy {model.facts['test_top5_teacher_forced']:.3f}, given the true words before")
+    if (top5 := run.config.get("facts", {}).get("test_top5_teacher_forced")) is not None:
+        print(f"Captions: top-5 accuracy {top5:.3f}, given the true words before")
     if len(run.voxels):
-        print_table(
-            roi_summary(run.scores), f"{model.name}: mean scores on {len(run.stimuli)} test images", run.simulated
-        )
+        title = f"{run.config['model']}: mean scores on {len(run.stimuli)} test images"
+        print_table(roi_summary(run.scores), title, run.simulated)
 
 
 @app.command()
@@ -42,15 +41,15 @@ def demo(
     "Fit Atten-RF to simulated voxels, and draw what it learned."
     from neural_encoding.demo import run_demo
 
-    _print_scores(run_demo(out, device, overwrite))
-    print(f"Pictures: {out / 'attention.png'} and {out / 'receptive_fields.png'}")
+    _print_scores(run_demo(out, device, overwrite).run)
+    print(f"Pictures: {out / 'attention.png'} and {out / 'receptive_fields.png'}\nReport: {out / 'index.html'}")
 
 # %% ../../nbs/7_interfaces/72_model_commands.ipynb #c5
 @app.command()
 def fit(
     data: Annotated[Path, typer.Argument(help="A prepared file, or a folder.")],
     out: Annotated[Path, typer.Option(help="The run folder. An unfinished fit in it is resumed.")],
-    model: Annotated[str, typer.Option(help="The model's name.")] = "atten-rf",
+    model: Annotated[str, typer.Option(help="`neural-encoding models` lists them.")] = "atten-rf",
     backbone: Annotated[str | None, typer.Option(help="A timm name, such as resnet50.tv_in1k.")] = None,
     no_pretrained: Annotated[bool, typer.Option("--no-pretrained", help="Start from random weights.")] = False,
     rois: Rois = None,
@@ -59,6 +58,7 @@ def fit(
     epochs: Annotated[int | None, typer.Option(help="Train for at most this many.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Images in a training step.")] = None,
     seed: Annotated[int | None, typer.Option(help="Fixes the result; 0 by default.")] = None,
+    folds: Folds = None,
     device: Device = None,
     set_: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting.")] = None,
     overwrite: Overwrite = False,
@@ -66,6 +66,7 @@ def fit(
     "Fit a model, score it on the test images, and save it."
     from neural_encoding.models.registry import create_model, model_type
     from neural_encoding.progress import say
+    from neural_encoding.study.folds import cross_validate
 
     named = {"backbone": backbone, "captions_from": captions_from, "epochs": epochs, "batch_size": batch_size}
     named |= {"captioner": captioner, "seed": seed, "pretrained": False if no_pretrained else None}
@@ -76,7 +77,11 @@ def fit(
     settings = parse_assignments(set_) | {key: value for key, value in named.items() if value is not None}
     unfitted = create_model(model, settings, device)
     dataset = unfitted.open_data(data)
-    _print_scores(unfitted.fit(dataset.select_rois(rois) if rois else dataset, out, overwrite))
+    dataset = dataset.select_rois(rois) if rois else dataset
+    if folds is None:
+        _print_scores(unfitted.fit(dataset, out, overwrite).run)
+    else:
+        _print_scores(cross_validate(unfitted, dataset, folds, out, overwrite))
     print(f"Saved in {out}")
 
 # %% ../../nbs/7_interfaces/72_model_commands.ipynb #c6

@@ -12,6 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 from .captions import read_captions
+from .categories import read_categories
 from .dataset import Dataset
 from .layout import provenance
 from .responses import SUFFIXES, read_responses
@@ -69,8 +70,7 @@ def _check_coverage(named: Collection[str], images: pd.Series, what: str) -> Non
 
 
 def _supercategories(path: Path, images: pd.Series) -> pd.Series:
-    table = read_table(path, ["image", "supercategory"]).query("supercategory != ''")
-    commonest = table.groupby("image").supercategory.agg(lambda names: names.mode()[0])
+    commonest = pd.Series(read_categories(path.parent), dtype=str)
     _check_coverage(commonest.index, images, f"The rows of {path}")
     return images.map(commonest).fillna("")
 
@@ -153,7 +153,9 @@ def read_folder(
 
 
 def load_dataset(path: PathLike) -> Dataset:
-    "Open a prepared file or a folder."
+    "Open a prepared file or a folder, whose name reports will call it by."
     if not Path(path).exists():
         raise FileNotFoundError(f"There is no dataset file or folder {path}")
-    return read_folder(path) if Path(path).is_dir() else read_dataset(path)
+    data = read_folder(path) if Path(path).is_dir() else read_dataset(path)
+    data.meta["name"] = Path(path).resolve().name.removesuffix(".h5")
+    return data

@@ -46,8 +46,8 @@ class AttenRFSettings(CaptionSettings):
         "tune": False,
         "image_size": 128,
         "grid": 8,
-        "learning_rate": 3e-4,
-        "field_learning_rate": 0.1,
+        "learning_rate": 2e-4,
+        "field_learning_rate": 0.2,
     }
 
     preset: Literal["default", "paper", "multilayer"] = "default"  # type: ignore[assignment]

@@ -66,4 +66,6 @@ def fit(
 def load_model(run: PathLike, device: str | None = None) -> Model:
     "The fitted model in a run folder. It needs no dataset and no network."
     config = read_config(run)
+    if "folds" in config:
+        raise ValueError(f"{run} holds cross-validated scores; use one of its fold-N folders, or fit without --folds")
     return create_model(config["model"], config["settings"], device)._read(run)

@@ -102,7 +102,7 @@ class RfRidge(LinearModel):
         shares = mix(held_out, task.targets[task.train])
         for head, mean, share in zip(heads.values(), means, shares.to(self.device)):
             head.weight.mul_(share[:, None])
-            head.bias = -torch.cat([block.float() @ mean for block in head.weight.split(1024)])
+            head.bias.sub_(torch.cat([block.float() @ mean for block in head.weight.split(1024)]))
         self.held_out = HeldOut(task.train, mixed(held_out, shares))
         self.facts["layer_weights"] = dict(zip((tap.layer for tap in taps), shares.mean(dim=1).tolist()))
         self._end(heads)

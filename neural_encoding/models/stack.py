@@ -113,7 +113,7 @@ class Stack(Model):
                     member.held_out or HeldOut(task.validation, member._predict(task.images[task.validation]))
                 )
         rows = reduce(np.intersect1d, (part.rows for part in held_out))
-        predictions = [part.predictions.cpu()[np.isin(part.rows, rows)] for part in held_out]
+        predictions = [part.predictions.cpu()[torch.from_numpy(np.isin(part.rows, rows))] for part in held_out]
         weights = mix(predictions, task.targets[rows])
         shares = nn.functional.normalize(
             weights * torch.stack([p.std(dim=0).nan_to_num() for p in predictions]), p=1, dim=0

@@ -98,6 +98,7 @@ class AttenRFNet(CaptionNet):
         self.readout = FieldReadout(n_voxels, n_channels, grid)
         if n_earlier_channels:
             nn.init.zeros_(self.readout.weight)  # on features this large, random weights are noise that never leaves
+            self.readout.fields.data *= 4
             self.earlier_scale = nn.Buffer(torch.ones(n_earlier_channels))
             self.earlier_shift = nn.Buffer(torch.zeros(n_earlier_channels))
         if n_categories:
@@ -111,7 +112,7 @@ class AttenRFNet(CaptionNet):
     def calibrate(self, earlier: Sequence[Tensor]) -> None:
         "Centre and scale the earlier layers by a sample of training images."
         variance, mean = torch.var_mean(self._roots(earlier).float(), dim=(0, 1))
-        self.earlier_scale.copy_(4 * (variance + 0.01 * variance.mean() + 1e-12).rsqrt())
+        self.earlier_scale.copy_(8 * (variance + 0.01 * variance.mean() + 1e-12).rsqrt())
         self.earlier_shift.copy_(-mean * self.earlier_scale)
 
     def _readout_inputs(self, maps: Tensor, earlier: Sequence[Tensor], reading: Reading | None) -> tuple[Any, ...]:

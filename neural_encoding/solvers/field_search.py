@@ -7,7 +7,7 @@ __all__ = ['FieldFit', 'search_fields']
 
 # %% ../../nbs/3_solvers/34_field_search.ipynb #c2
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn

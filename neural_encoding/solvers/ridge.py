@@ -118,7 +118,7 @@ class Ridge:
     def __init__(self, alphas: ArrayLike | None = None, device: str | torch.device | None = None) -> None:
         self.alphas = np.unique(np.logspace(-1, 6, 15) if alphas is None else np.asarray(alphas, float))
         if not (len(self.alphas) and (self.alphas > 0).all() and np.isfinite(self.alphas).all()):
-            raise ValueError(f"The penalties must be positive numbers, got {alphas}")
+            raise ValueError(f"The penalties must be positive numbers, got {self.alphas}")
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
     def fit(self, features: ArrayLike, responses: ArrayLike) -> Self:

@@ -1,0 +1,30 @@
+project:
+  type: website
+  output-dir: _docs
+
+format:
+  html:
+    theme: cosmo
+    css: styles.css
+    toc: true
+
+website:
+  title: neural_encoding
+  search: true
+  navbar:
+    background: primary
+  sidebar:
+    style: floating
+    collapse-level: 1
+    contents:
+      - index.ipynb
+      - { section: Guides, contents: "9_guides/*.ipynb" }
+      - { section: The papers' figures, href: 8_papers/index.ipynb, contents: "8_papers/[0-9]*.ipynb" }
+      - { section: Basics, contents: "0_basics/*.ipynb" }
+      - { section: Data, contents: "1_data/*.ipynb" }
+      - { section: Networks, contents: "2_nets/*.ipynb" }
+      - { section: Solvers, contents: "3_solvers/*.ipynb" }
+      - { section: Models, contents: "4_models/*.ipynb" }
+      - { section: Analysis, contents: "5_analysis/*.ipynb" }
+      - { section: Plots, contents: "6_plots/*.ipynb" }
+      - { section: Interfaces, contents: "7_interfaces/*.ipynb" }
