@@ -30,8 +30,11 @@ from ..solvers.mixing import mix, mixed
 # %% ../../nbs/4_models/58_stack.ipynb #c5
 DEFAULT_MEMBERS = (
     "rf-ridge:resnet50.tv_in1k",
+    "rf-ridge:resnet50.tv_in1k:layers=layer2.1+layer3.0+layer3.2",
+    "rf-ridge:resnet50.tv_in1k:layers=layer1+layer2+layer3.1:image_size=80",
+    "rf-ridge:resnet18.a1_in1k",
     "rf-ridge:resnet50_clip.openai",
-    "rf-ridge:vit_small_patch14_dinov2.lvd142m",
+    "rf-ridge:vit_small_patch14_dinov2.lvd142m:image_size=168",
 )
 
 
@@ -39,7 +42,7 @@ class StackSettings(Settings):
     "The settings of `stack`."
 
     members: Annotated[list[str | dict[str, Any]], Listed, Field(min_length=1, max_length=32)] | None = None
-    "By default `rf-ridge` on three backbones; if `backbone` is given, `rf-ridge` and `ridge` on that one."
+    "By default six of `rf-ridge`, on four backbones; if `backbone` is given, `rf-ridge` and `ridge` on that one."
     backbone: str | None = None
     "For the members."
     pretrained: bool = True

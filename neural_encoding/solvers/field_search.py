@@ -111,7 +111,13 @@ def search_fields(
             if (improves := error < best.error[block]).any():
                 weights = ridges.weights(right[improves], penalty[improves]).to(mean)
                 weight = weights[:, :-1] * scale.to(mean)
-                found = field, descending[penalty[improves]], error[improves], weight, weights[:, -1] - weight @ mean
+                found: tuple[Any, ...] = (
+                    field,
+                    descending[penalty[improves]],
+                    error[improves],
+                    weight,
+                    weights[:, -1] - weight @ mean,
+                )
                 for kept, new in zip(best, found):
                     kept[block][improves] = new
     return best

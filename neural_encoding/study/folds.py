@@ -7,7 +7,6 @@ __all__ = ['assign_folds', 'require_unselected', 'hold_out', 'cross_validate']
 
 # %% ../../nbs/7_interfaces/80_folds.ipynb #c2
 from contextlib import ExitStack
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
