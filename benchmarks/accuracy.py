@@ -1,7 +1,8 @@
 """Fit models to a recording through the command line, and print test r, time and memory.
 
-    python benchmarks/accuracy.py RECORDING --captions-from COCO [--only ridge --only stack]
+    python benchmarks/accuracy.py RECORDING --captions-from COCO --captioner RUN [--only ridge --only stack]
 
+RUN comes from `neural-encoding fit COCO --model captioner --backbone resnet50.tv_in1k --out RUN`.
 Each fit has its own process and an empty cache. The interval is a 95% bootstrap over the test images.
 """
 
@@ -26,9 +27,9 @@ FITS = {
     "atten-rf-float32": f"{RESNET50} --set precision=float32",
     "atten-rf-multilayer": f"{RESNET50} --set preset=multilayer",
     "resnet-fpf": f"--model resnet-fpf {RESNET50}",
-    "icfvem": f"--model icfvem {RESNET50}",
-    "cnn-romp": f"--model cnn-romp {RESNET50}",
-    "sentence-ridge": f"--model sentence-ridge {RESNET50}",
+    "icfvem": f"--model icfvem {RESNET50} --captioner",
+    "cnn-romp": f"--model cnn-romp {RESNET50} --captioner",
+    "sentence-ridge": f"--model sentence-ridge {RESNET50} --captioner",
     "gabor-fwrf": "--model gabor-fwrf",
     "alexnet-gpf": "--model alexnet-gpf --no-pretrained",
     "alexnet-fpf": "--model alexnet-fpf --no-pretrained",
@@ -57,6 +58,7 @@ def mean_r(run: Path) -> str:
 def main(
     recording: Path,
     captions_from: Annotated[Path, typer.Option()],
+    captioner: Annotated[Path, typer.Option()],
     only: list[str] | None = None,
     keep: Path | None = None,
 ) -> None:
@@ -65,7 +67,8 @@ def main(
         for name in only or FITS:
             run = Path(keep or scratch, f"{recording.name}-{name}")
             paths = [str(recording), "--out", str(run), "--captions-from", str(captions_from), "--overwrite"]
-            time, memory = isolated(timed_command, ["fit", *paths, *FITS[name].split()])
+            options = [*FITS[name].split(), *[str(captioner)] * FITS[name].endswith("--captioner")]
+            time, memory = isolated(timed_command, ["fit", *paths, *options])
             rows.append({"fit": name, "mean test r": mean_r(run), "seconds": round(time), "GB": memory})
             print(rows[-1], flush=True)
     show(f"Fits to {recording.name}", rows)

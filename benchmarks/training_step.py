@@ -15,6 +15,7 @@ from literal import LiteralAttenRF, literal_step
 from measuring import isolated, seconds, show
 
 from neural_encoding.data.images import as_images
+from neural_encoding.memory import reusing_memory
 from neural_encoding.models.features import cached_features
 from neural_encoding.nets.atten_rf import AttenRFNet, Core
 from neural_encoding.nets.backbone import Backbone
@@ -68,8 +69,9 @@ def time_ours(precision: str, n_voxels: int, captioned: bool) -> tuple[float, fl
             stepper(net.losses(features[0][np.arange(BATCH)], captions if captioned else [None] * BATCH, responses))
             return net.readout.bias[0].item()
 
-        step()
-        return seconds(step, 5), filling
+        with reusing_memory():  # as in the training loop
+            step()
+            return seconds(step, 5), filling
 
 
 def main() -> None:

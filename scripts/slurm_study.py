@@ -51,8 +51,8 @@ image_size = 32
 width = 16
 max_words = 8
 tune = false
-epochs = 25
-patience = 25
+epochs = 60
+patience = 60
 
 [slurm]
 partition = "main"
@@ -121,7 +121,10 @@ def kill_and_finish(folder: Path) -> None:
     with subprocess.Popen([sys.executable, "-m", "neural_encoding", "study", config, "--out", out]) as study:
         wait_for(lambda: study.poll() is not None or any(out.glob("runs/*/*/checkpoint.safetensors")), "an epoch")
         study.kill()
-    subprocess.run(["scancel", "--state=RUNNING", "--me"], check=True)
+    # submitit sits out the TERM of a plain scancel, long enough for so small a fit to finish.
+    running = output_of("squeue", "--noheader", "--array", "--states=RUNNING", "--format=%i").split()
+    subprocess.run(["scancel", "--full", "--signal=USR1", *running], check=True)
+    subprocess.run(["scancel", "--quiet", *running], check=False)
     n_queued = len(output_of("squeue", "--noheader", "--array", "--states=PENDING").splitlines())
     print(f"Killed the study and its running job, and left {n_queued} in the queue", flush=True)
 

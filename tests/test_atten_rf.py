@@ -89,3 +89,21 @@ def test_variants_cut_what_they_name_and_reload(small, tmp_path, switch, caption
     assert (np.ptp(model.attention(images)[0].maps) == 0) == ("attention" in switch)
     loaded.net.captioner.score.weight.mul_(-50)
     assert np.array_equal(loaded.predict(images), before) != captioner_matters
+
+
+def test_a_corpus_smaller_than_an_epoch_has_steps(small, tmp_path):
+    corpus = write_folder(ne.simulate(3, seed=1, image_size=48), tmp_path / "corpus")
+    assert len(ne.fit(small, **TINY, captions_from=corpus).run.history) == 2
+
+
+def test_a_stack_resumes_its_trained_members(small, tmp_path, monkeypatch, capsys):
+    members = [{"model": "atten-rf", **TINY}, "ridge:resnet18:image_size=32"]
+    with monkeypatch.context() as patch:
+        patch.setattr("neural_encoding.models.stack.mix", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            ne.fit(small, "stack", members=members, pretrained=False, out=tmp_path)
+    model = ne.fit(small, "stack", members=members, pretrained=False, out=tmp_path)
+    assert "Resuming after epoch 2" in capsys.readouterr().err
+    np.testing.assert_allclose(
+        ne.load_model(tmp_path).predict(small.images[small.test]), model.run.predictions, atol=1e-5
+    )

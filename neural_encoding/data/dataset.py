@@ -55,14 +55,27 @@ def _table(given: pd.DataFrame | None, count: int, of: str, **columns: Sequence[
     return table.assign(**{name: _one_each(values, count, f"values of {name}", of) for name, values in named.items()})
 
 
-def _stimulus_table(table: pd.DataFrame) -> pd.DataFrame:
+def _stimulus_table(table: pd.DataFrame, contents: Sequence[object]) -> pd.DataFrame:
     if table.image.duplicated().any():
         raise ValueError(f"Two images are called {table.image[table.image.duplicated()].iloc[0]}")
+    # One picture under two names would be learned under one and tested under the other.
+    originals, has_groups = table.image.groupby(list(contents)).transform("min"), "group" in table
+    if not has_groups and originals.duplicated().any():
+        table["group"] = originals
     if "split" not in table:
+        if has_groups and table.group.nunique() < 5:
+            raise ValueError(
+                f"Images of one group are held out together, and {table.group.nunique()} groups are too few for that"
+            )
         table["split"] = np.where(choose_tenth(table.get("group", table.image), "test"), "test", "train")
     table["split"] = table.split.astype(str).str.strip().str.lower()
     if len(unknown := table[~table.split.isin(["train", "test"])]):
         raise ValueError(f"The split of {unknown.image.iloc[0]} is {unknown.split.iloc[0]!r}; use train or test")
+    if (parted := table.split.to_numpy() != table.set_index("image").split[originals].to_numpy()).any():
+        raise ValueError(
+            f"{originals[parted].iloc[0]} and {table.image[parted].iloc[0]} are one image in both splits; "
+            "give their trials one name"
+        )
     if "group" in table and ((splits := table.groupby("group").split.nunique()) > 1).any():
         raise ValueError(f"The group {splits.idxmax()} is in both splits; all its images must be in one")
     return table
@@ -155,7 +168,11 @@ class Dataset:
         stimuli = _table(stimuli, n_images, "images", image=names, split=split)
         if "image" not in stimuli:
             stimuli.insert(0, "image", [Path(name).name for name in images.names])
-        stimuli = _stimulus_table(stimuli).assign(repeats=np.bincount(trials.stimulus))
+        meta = {"source": "arrays"} | (meta or {})
+        contents = (
+            images.digests() if meta["source"] in ("arrays", "folder") else range(n_images)
+        )  # others hold no copies
+        stimuli = _stimulus_table(stimuli, contents).assign(repeats=np.bincount(trials.stimulus))
         is_test = (stimuli.split == "test").to_numpy()
         voxels = _voxel_table(_table(voxels, values.shape[1], "voxels", roi=rois))
         captions = _one_each([[]] * n_images if captions is None else captions, n_images, "captions", "images")
@@ -169,7 +186,7 @@ class Dataset:
             voxels.insert(2, "noise_ceiling", ceilings)
         if (scores := stability(values, trials.stimulus.to_numpy(), is_test)) is not None:
             voxels["stability"] = scores
-        meta = {"source": "arrays"} | (meta or {}) | {"counts_before_selection": _counts(voxels)}
+        meta["counts_before_selection"] = _counts(voxels)
         return cls(images, means, stimuli, voxels, texts, trials, values, meta, arrays or {})
 
     @property
@@ -218,7 +235,7 @@ class Dataset:
     def digest(self) -> str:
         "Changes with anything that a fit, its scores or its run folder depend on."
         texts = [table.to_csv() for table in (self.stimuli, self.voxels, self.trials)]
-        texts.append(json.dumps([self.captions, self.meta, sorted(self.arrays)], sort_keys=True))
+        texts.append(json.dumps([self.captions, self.meta | {"name": None}, sorted(self.arrays)], sort_keys=True))
         arrays = [self.responses, *(self.arrays[name] for name in sorted(self.arrays))]
         return digest(self.images.digest(), *texts, *(np.ascontiguousarray(array).data for array in arrays))
 

@@ -18,7 +18,7 @@ from .layout import provenance
 from .responses import SUFFIXES, read_responses
 from .storage import read_dataset
 from .tables import composed, read_table
-from ..files import PathLike, digest
+from ..files import PathLike
 from ..progress import say
 
 # %% ../../nbs/1_data/17_folder.ipynb #c5
@@ -45,22 +45,6 @@ def _image_paths(folder: Path, names: pd.Series) -> list[Path]:
     return paths
 
 # %% ../../nbs/1_data/17_folder.ipynb #c7
-def _originals(paths: list[Path], names: pd.Series) -> pd.Series:
-    "For each image, the first in the alphabet of the names with the same bytes."
-    suspects = pd.Series([path.stat().st_size for path in paths]).duplicated(keep=False)
-    contents = [digest(path.read_bytes()) if suspect else str(path) for path, suspect in zip(paths, suspects)]
-    return names.groupby(contents).transform("min")
-
-
-def _require_copies_together(stimuli: pd.DataFrame, originals: pd.Series) -> None:
-    parted = stimuli.split.to_numpy() != stimuli.set_index("image").split[originals].to_numpy()
-    if parted.any():
-        raise ValueError(
-            f"{originals[parted].iloc[0]} and {stimuli.image[parted].iloc[0]} are one image in both splits; "
-            "give their trials one name"
-        )
-
-# %% ../../nbs/1_data/17_folder.ipynb #c9
 def _check_coverage(named: Collection[str], images: pd.Series, what: str) -> None:
     strangers = sorted(set(named) - set(images))
     if strangers and len(strangers) == len(named):
@@ -98,7 +82,7 @@ def _files(given: _Files, folder: Path, stem: str) -> list[Path]:
         raise ValueError(f"{folder} holds {' and '.join(path.name for path in paths)}; keep one, or give --{stem}")
     return paths
 
-# %% ../../nbs/1_data/17_folder.ipynb #c10
+# %% ../../nbs/1_data/17_folder.ipynb #c8
 def read_folder(
     folder: PathLike,
     responses: _Files = None,  # by default the folder's responses.*
@@ -113,11 +97,6 @@ def read_folder(
     trials = _read_trials(folder / "trials.csv")
     stimuli = trials.drop_duplicates("image").filter(["image", "split", "group"]).reset_index(drop=True)
     images = _image_paths(folder / "images", stimuli.image)
-    originals = _originals(images, stimuli.image)
-    if "group" not in stimuli and originals.duplicated().any():
-        stimuli["group"] = originals
-    if "split" in stimuli:
-        _require_copies_together(stimuli, originals)
     if (folder / "categories.csv").exists():
         stimuli["supercategory"] = _supercategories(folder / "categories.csv", stimuli.image)
     captions = read_captions(folder)
@@ -133,7 +112,7 @@ def read_folder(
     if not labels and (folder / "voxels.csv").exists():
         sources, rois = [*sources, "voxels.csv"], list(read_table(folder / "voxels.csv", ["roi"]).roi)
     try:
-        data = Dataset.from_arrays(
+        return Dataset.from_arrays(
             images,
             recording.values,
             shown=pd.factorize(trials.image)[0],
@@ -146,10 +125,8 @@ def read_folder(
             arrays=recording.arrays,
             copy=False,
         )
-        _require_copies_together(data.stimuli, originals)
     except ValueError as error:
         raise ValueError(f"In {folder} ({', '.join(sources)}): {error}") from error
-    return data
 
 
 def load_dataset(path: PathLike) -> Dataset:

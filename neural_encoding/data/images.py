@@ -42,7 +42,8 @@ def _to_rgb(picture: Image.Image) -> Image.Image:
     picture.load()
     ImageOps.exif_transpose(picture, in_place=True)
     if picture.mode.startswith("I"):
-        picture = as_picture(np.asarray(picture) / 65535)
+        values = np.asarray(picture)  # 32-bit files have no scale of their own: they hold 8-bit or 16-bit values
+        picture = as_picture(values / (255 if picture.mode == "I" and values.max() <= 255 else 65535))
     elif picture.mode == "F":
         picture = as_picture(np.asarray(picture))
     if picture.has_transparency_data:
@@ -94,7 +95,11 @@ class Images:
 
     def digest(self) -> str:
         "Changes with the content or order of the images, and not with their names."
-        return digest(*self._map(lambda row: digest(self.read(row))))
+        return digest(*self.digests())
+
+    def digests(self) -> list[str]:
+        "A digest of each image's bytes."
+        return self._map(lambda row: digest(self.read(row)))
 
     def _map(self, function: Callable[[int], Any]) -> list[Any]:
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:

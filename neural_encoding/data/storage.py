@@ -74,7 +74,7 @@ def _read(file: h5py.File, path: Path) -> Dataset:
 def read_dataset(path: PathLike) -> Dataset:
     "Open a file that `write_dataset` wrote."
     try:
-        file = h5py.File(path, "r", locking=False)  # many clusters' file systems refuse HDF5's locks
+        file = h5py.File(path, "r")
         version = file.attrs.get("neural_encoding_format")
         if version is None:
             raise ValueError(f"{path} is an HDF5 file, but not one that `neural-encoding prepare` wrote")

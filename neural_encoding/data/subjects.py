@@ -13,7 +13,6 @@ import pandas as pd
 
 from .dataset import Dataset
 from .images import Images
-from ..files import digest
 from ..progress import say
 
 # %% ../../nbs/1_data/45_subjects.ipynb #c5
@@ -22,9 +21,7 @@ def combine(subjects: Mapping[str, Dataset]) -> Dataset:
     datasets, names = list(subjects.values()), list(subjects)
     tables = [
         data.stimuli.assign(
-            owner=index,
-            row=range(len(data.images)),
-            content=[digest(data.images.read(row)) for row in range(len(data.images))],
+            owner=index, row=range(len(data.images)), content=data.images.digests(), captions=data.captions
         )
         for index, data in enumerate(datasets)
     ]
@@ -32,6 +29,10 @@ def combine(subjects: Mapping[str, Dataset]) -> Dataset:
     every["copy"] = every.groupby(["owner", "content"]).cumcount()  # a subject may have one picture under two names
     every["place"] = every.groupby(["content", "copy"], sort=False).ngroup()
     every["is_test"] = (every.split == "test").groupby(every.content).transform("any")
+    if "group" in every:
+        every["group"] = every.group.fillna(every.content).astype(str).groupby(every.content).transform("first")
+        every["is_test"] = every.is_test.groupby(every.group).transform("any")
+    every["captions"] = every.captions.where(every.captions.map(bool)).groupby(every.content).transform("first")
     first = every.drop_duplicates("place").reset_index(drop=True)
     if dropped := int((every.is_test & (every.split != "test")).sum()):
         say(f"Dropped {dropped} training responses to images that another subject is tested on")
@@ -52,8 +53,8 @@ def combine(subjects: Mapping[str, Dataset]) -> Dataset:
         np.hstack(blocks),
         names=labels.where(~labels.duplicated(), first.owner.map(names.__getitem__) + "/" + labels),
         split=np.where(first.is_test, "test", "train").tolist(),
-        captions=[datasets[owner].captions[row] for owner, row in sources],
-        stimuli=first.filter(["coco_id", "supercategory"]),
+        captions=[texts if isinstance(texts, list) else [] for texts in first.captions],
+        stimuli=first.filter(["coco_id", "supercategory", "group"]),
         voxels=pd.concat(voxels),
         meta={"source": "subjects", "subjects": names, "simulated": any(d.meta.get("simulated") for d in datasets)},
         copy=False,

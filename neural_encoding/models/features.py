@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ..data.images import Images
 from ..files import atomic_path, cache_folder, cache_limit, digest, locked
-from ..nets.extraction import Extractor, Tap
+from ..nets.extraction import Extractor
 from ..progress import say, track
 
 # %% ../../nbs/4_models/40_features.ipynb #c4
@@ -51,8 +51,10 @@ class Features:
         return self.shape[0]
 
     def __getitem__(self, rows: ArrayLike) -> Tensor:
-        chosen = torch.from_numpy(self._rows[np.asarray(rows, np.intp)])
-        return chosen.to(self.device).view(self.dtype).reshape(len(chosen), *self.shape[1:])
+        chosen = self._rows[np.asarray(rows, np.intp)]
+        if not len(chosen):
+            return torch.empty(0, *self.shape[1:], dtype=self.dtype, device=self.device)
+        return torch.from_numpy(chosen).to(self.device).view(self.dtype).reshape(len(chosen), *self.shape[1:])
 
 
 def _is_whole(path: Path) -> bool:

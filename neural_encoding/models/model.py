@@ -55,6 +55,8 @@ class Task:
     @cached_property
     def learning(self) -> Rows:
         "The training images that are not for validation."
+        if len(self.validation) > len(self.train) / 2:
+            raise ValueError("Images of one group are held out together, and the training images are in too few groups")
         return np.setdiff1d(self.train, self.validation)
 
 
@@ -66,14 +68,19 @@ class HeldOut(NamedTuple):
 
 
 class _Units(nn.Module):
-    "From standardised distinct voxels to the dataset's columns and units."
+    "From standardised distinct voxels to the dataset's columns and units; and marks of the training images."
 
-    def __init__(self, columns: Tensor, mean: Tensor, sd: Tensor) -> None:
+    def __init__(self, columns: Tensor, mean: Tensor, sd: Tensor, trained_on: Tensor) -> None:
         super().__init__()
         self.columns, self.mean, self.sd = nn.Buffer(columns), nn.Buffer(mean), nn.Buffer(sd)
+        self.trained_on = nn.Buffer(trained_on)
 
     def forward(self, standard: Tensor) -> Tensor:
         return (standard * self.sd.nan_to_num() + self.mean)[:, self.columns]  # a NaN s.d. would spoil all gradients
+
+
+def _marks(images: Images) -> Tensor:
+    return torch.tensor([int(mark[:15], 16) for mark in images.digests()], dtype=torch.long)
 
 
 MAX_IMAGES, MAX_VOXELS = 200_000, 400_000
@@ -112,7 +119,9 @@ def _pose(data: Dataset, folder: RunFolder | None) -> tuple[Task, _Units]:
         data.voxels.roi.to_numpy(str)[first],
         folder,
     )
-    return task, _Units(torch.tensor(columns), torch.tensor(mean).float(), torch.tensor(sd).float())
+    return task, _Units(
+        torch.tensor(columns), torch.tensor(mean).float(), torch.tensor(sd).float(), _marks(data.images[data.train])
+    )
 
 # %% ../../nbs/4_models/43_model.ipynb #c7
 class Model(ABC):
@@ -262,13 +271,19 @@ def part_of(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
 
 
 def evaluate(model: Model, data: Dataset) -> pd.DataFrame:
-    "The scores of each of the model's voxels on the test images of `data`."
-    voxels = model.run.voxels[["voxel", "roi"]].merge(data.voxels.reset_index(), how="left")
-    if voxels["index"].isna().any():
-        lost = voxels[voxels["index"].isna()].iloc[0]
+    "The scores of each of the model's voxels on the test images of `data`, which it must not have been trained on."
+    images, ours = data.images[data.test], model.run.voxels
+    if seen := int(torch.isin(_marks(images), model.units.trained_on.cpu()).sum()):
+        raise ValueError(f"{seen} of these {len(images)} test images were among the model's training images")
+    theirs = data.voxels.reset_index(names="place")
+    named = pd.concat([theirs, theirs.assign(roi=theirs.get("roi_group", theirs.roi))]).drop_duplicates(
+        ["voxel", "roi"]
+    )
+    voxels = ours[["voxel", "roi"]].merge(named, how="left")
+    if voxels.place.isna().any():
+        lost = voxels[voxels.place.isna()].iloc[0]
         raise ValueError(f"The model predicts voxel {lost.voxel} of {lost.roi}, which this dataset does not have")
-    responses = data.responses[np.ix_(data.test, voxels["index"])]
-    return score_table(voxels, responses, model.predict(data.images[data.test]))
+    return score_table(voxels, data.responses[np.ix_(data.test, voxels.place)], model.predict(images))
 
 # %% ../../nbs/4_models/43_model.ipynb #c9
 class BackboneModel(Model):

@@ -161,6 +161,10 @@ class RunFolder:
     def _is_mine(self, folder: Path) -> bool:
         return _config_if_run(folder).get("fingerprint") == self.config["fingerprint"]
 
+    def part(self, number: int) -> "RunFolder":
+        "Where a member of this fit keeps its own checkpoints."
+        return RunFolder(self.path / ".parts" / str(number), self.config)
+
     def last_snapshot(self) -> Snapshot | None:
         "Where an interrupted fit of the same data and settings had got to."
         path = self._work / "checkpoint.safetensors"
@@ -199,7 +203,8 @@ class RunFolder:
                 (aside / name).replace(self.path / name)
             else:
                 (self.path / name).unlink(missing_ok=True)
-        shutil.rmtree(self.path / ".replacement", ignore_errors=True)
+        for unfinished in (".replacement", ".parts"):
+            shutil.rmtree(self.path / unfinished, ignore_errors=True)
 
 # %% ../../nbs/4_models/42_run.ipynb #c11
 def _require_vacant(path: Path, config: dict[str, Any], overwrite: bool) -> None:

@@ -18,6 +18,7 @@ from .ridge import ridge_head
 from ..nets.atten_rf import CaptionNet, Core
 from ..nets.captioner import Reading
 from ..nets.linear import LinearHead
+from ..solvers.training import History
 
 # %% ../../nbs/4_models/56_sentence_ridge.ipynb #c5
 def _transformers() -> Any:
@@ -77,9 +78,13 @@ class SentenceRidge(Icfvem):
     def predict_by_word(self, images: Any) -> Any:
         raise ValueError("sentence-ridge embeds whole captions; icfvem predicts word by word")
 
+    def _fit(self, task: Task) -> History | None:
+        self._wants_pretrained = self.settings.pretrained  # an outside captioner's setting is about its backbone only
+        return super()._fit(task)
+
     def _assemble(self, core: Core, n_voxels: int) -> CaptionNet:
         net, saved = super()._assemble(core, n_voxels), self.facts.get("language_model")
-        if self.settings.pretrained and not saved:
+        if not saved and self._wants_pretrained:
             encoder = _download(self.settings.language_model, self.words)
         else:
             small = {"model_type": "bert", "vocab_size": len(self.words), "hidden_size": 96, "num_hidden_layers": 2}

@@ -45,7 +45,7 @@ class StackSettings(Settings):
     "By default six of `rf-ridge`, on four backbones; if `backbone` is given, `rf-ridge` and `ridge` on that one."
     backbone: str | None = None
     "For the members."
-    pretrained: bool = True
+    pretrained: bool | None = None
     "For the members."
     image_size: int | None = None
     "For the members."
@@ -56,6 +56,8 @@ class StackSettings(Settings):
     captioner: str | Path | None = None
     "For the members."
     epochs: int | None = None
+    "For the members."
+    batch_size: int | None = None
     "For the members."
 
 
@@ -108,9 +110,10 @@ class Stack(Model):
 
     def _fit(self, task: Task) -> None:
         held_out = []
-        for label, member in self.members.items():
+        for number, (label, member) in enumerate(self.members.items()):
             say(f"Fitting {label}")
-            member._learn(replace(task, folder=None), self.units)
+            member._learn(replace(task, folder=task.folder and task.folder.part(number)), self.units)
+            self.facts |= {key: value for key, value in member.facts.items() if key.startswith("captioner_")}
             with torch.no_grad():
                 held_out.append(
                     member.held_out or HeldOut(task.validation, member._predict(task.images[task.validation]))

@@ -154,7 +154,8 @@ class AttenRFNet(CaptionNet):
         maps = self.core(trunk)
         reading = self.read(maps, captions)
         losses = self.caption_losses(reading, captions, maps.dtype)
-        attended, attention, pooling = self._readout_inputs(maps[: len(targets)], earlier, reading)
+        shown = maps if len(targets) == len(maps) else maps[: len(targets)]  # a slice's gradient is a copy
+        attended, attention, pooling = self._readout_inputs(shown, earlier, reading)
         losses["voxel_loss"] = self.readout.squared_error(attended, attention, pooling, targets)
         losses["field_loss"] = field_penalty(attention, self.readout.fields)
         if categories is not None and (categories >= 0).any():

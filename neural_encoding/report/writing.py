@@ -37,13 +37,16 @@ def _warnings(results: Results) -> list[str]:
     for entry in results.entries:
         settings, folds = entry.run.config["settings"], entry.run.config.get("folds")
         is_random = settings.get("pretrained") is False and entry.run.config["model"] not in ("gabor-fwrf", "gnet-fpf")
+        is_outside = settings.get("captioner") or "captioner_may_have_seen_test_images" in entry.run.config.get(
+            "facts", {}
+        )
         history = entry.run.history
         best_epoch = None if history is None else history.epoch[history.val_loss.idxmin()]
         cases = {
             "Simulated data, not recordings": entry.run.simulated and entry.subject,
             "Random weights, not pretrained ones": is_random and entry.model,
             "Scored with the test images' true captions": settings.get("test_captions") == "true" and entry.model,
-            "An outside captioner, which may have seen the test images": settings.get("captioner") and entry.model,
+            "An outside captioner, which may have seen the test images": is_outside and entry.model,
             f"Scored on all images, by {folds}-fold cross-validation": folds and entry.model,
             "Still improving when the epochs ran out": best_epoch
             and best_epoch == settings.get("epochs")

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..memory import reusing_memory
 from ..progress import say
 
 # %% ../../nbs/3_solvers/30_training.ipynb #c5
@@ -122,7 +123,8 @@ def train(
         for group, rate in zip(stepper.optimizer.param_groups, rates):
             group["lr"] = rate * schedule.decay ** _setbacks(history)[0]
         net.train()
-        steps = [stepper(losses) for losses in batches(rng)]
+        with reusing_memory():
+            steps = [stepper(losses) for losses in batches(rng)]
         names = dict.fromkeys(name for step in steps for name in step)
         row = {name: float(np.mean([step[name] for step in steps if name in step])) for name in names}
         net.eval()
