@@ -10,6 +10,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from time import process_time
 from typing import Annotated
 
 import numpy as np
@@ -37,7 +38,7 @@ FITS = {
 }
 
 
-def timed_command(arguments: list[str]) -> float:
+def timed_command(arguments: list[str]) -> tuple[float, float]:
     def command() -> None:
         from neural_encoding.__main__ import main
 
@@ -45,7 +46,7 @@ def timed_command(arguments: list[str]) -> float:
             main(arguments)
 
     with TemporaryDirectory() as os.environ["NEURAL_ENCODING_CACHE"]:
-        return seconds(command)
+        return seconds(command), process_time()
 
 
 def mean_r(run: Path) -> str:
@@ -68,8 +69,16 @@ def main(
             run = Path(keep or scratch, f"{recording.name}-{name}")
             paths = [str(recording), "--out", str(run), "--captions-from", str(captions_from), "--overwrite"]
             options = [*FITS[name].split(), *[str(captioner)] * FITS[name].endswith("--captioner")]
-            time, memory = isolated(timed_command, ["fit", *paths, *options])
-            rows.append({"fit": name, "mean test r": mean_r(run), "seconds": round(time), "GB": memory})
+            (time, cpu), memory = isolated(timed_command, ["fit", *paths, *options])
+            rows.append(
+                {
+                    "fit": name,
+                    "mean test r": mean_r(run),
+                    "seconds": round(time),
+                    "CPU seconds": round(cpu),
+                    "GB": memory,
+                }
+            )
             print(rows[-1], flush=True)
     show(f"Fits to {recording.name}", rows)
 

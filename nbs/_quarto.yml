@@ -7,6 +7,8 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
+    grid:
+      body-width: 1050px
 
 website:
   title: neural_encoding

@@ -28,6 +28,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     "Run the command line."
     for commands in pkgutil.iter_modules(cli.__path__):
         import_module(f"neural_encoding.cli.{commands.name}")
+    first = ["demo", "fit", "predict", "report", "study"]  # in --help
+    app.registered_commands.sort(
+        key=lambda command: [*first, name := getattr(command.callback, "__name__", "")].index(name)
+    )
     try:
         app(arguments, prog_name="neural-encoding")
     except Exception as error:

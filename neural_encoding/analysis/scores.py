@@ -38,7 +38,11 @@ class Entry:
 
 def subject_of(meta: Mapping[str, Any]) -> str:
     "What to call the dataset with this `meta`."
-    return f"subject {meta['subject']}" if "subject" in meta else str(meta.get("name", meta.get("source", "data")))
+    if "subject" not in meta or (
+        meta.get("source") == "folder" and "name" in meta
+    ):  # every folder is subject 1 by default
+        return str(meta.get("name", meta.get("source", "data")))
+    return f"subject {meta['subject']}"
 
 
 def _flatten(runs: Any, model: str | None = None) -> list[Entry]:

@@ -68,11 +68,14 @@ def plot_voxel_scores(scores: pd.DataFrame, chance: float | None = None, title: 
     return figure
 
 # %% ../../nbs/6_plots/62_scores.ipynb #c8
-def plot_differences(comparison: pd.DataFrame, title: str = "Differences between models") -> Figure:
-    "Each row of a comparison as a point with its 95% interval. Filled points have q < 0.05."
+def plot_differences(
+    comparison: pd.DataFrame, title: str = "Differences between models", models: Sequence[str] = ()
+) -> Figure:
+    "A comparison's rows as points with 95% intervals, filled if q < 0.05, coloured as in a plot of all `models`."
     names = comparison[[key for key in ("subject", "roi") if key in comparison]].astype(str).agg(", ".join, axis=1)
     figure = new_figure(7, min(30, 1.6 + 0.2 * len(comparison)), title, comparison.simulated.any())
-    ax, (places, rows), colours = figure.subplots(), pd.factorize(names), palette(comparison.model)
+    ax, (places, rows), colours = figure.subplots(), pd.factorize(names), palette([*models, *comparison.model])
+    colours = {model: colour for model, colour in colours.items() if (comparison.model == model).any()}
     for place, (model, colour) in enumerate(colours.items()):
         chosen = (comparison.model == model).to_numpy()
         part, y = comparison[chosen], places[chosen] - 0.35 + 0.7 * (place + 0.5) / len(colours)

@@ -130,7 +130,12 @@ def comparisons_section(results: Results) -> list[Block]:
         (heading, explanation), is_ours = _TESTS[name], name.startswith("paired")
         parts: list[Block] = [explanation, _comparison_table(comparison)]
         if is_ours and len(comparison) <= 60:
-            parts.insert(1, Picture.of(plot_differences(comparison, heading), f"Differences in r, {heading.lower()}"))
+            parts.insert(
+                1,
+                Picture.of(
+                    plot_differences(comparison, heading, results.models), f"Differences in r, {heading.lower()}"
+                ),
+            )
         blocks.append(Folded(heading, parts, is_ours))
     return blocks
 

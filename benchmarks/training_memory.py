@@ -1,0 +1,24 @@
+"""Peak memory of an Atten-RF fit from a dataset file with an empty cache, at two numbers of images."""
+
+import os
+from tempfile import TemporaryDirectory
+
+from measuring import isolated, show
+
+import neural_encoding as ne
+
+
+def fit(folder: str) -> None:
+    os.environ["NEURAL_ENCODING_CACHE"] = folder
+    ne.fit(
+        f"{folder}/data.h5", backbone="resnet18", pretrained=False, image_size=128, width=64, batch_size=64, epochs=1
+    )
+
+
+if __name__ == "__main__":
+    rows = []
+    for n_images in (600, 6000):
+        with TemporaryDirectory() as folder:
+            ne.simulate(n_images, image_size=256).save(f"{folder}/data.h5")
+            rows.append({"images": n_images, "GB": isolated(fit, folder)[1]})
+    show("One epoch with ResNet-18 (simulated)", rows)
