@@ -1,4 +1,4 @@
-"""Peak memory of an Atten-RF fit from a dataset file with an empty cache, at two numbers of images."""
+"""Peak memory of an Atten-RF fit from a dataset file with an empty cache, for as many steps on 600 images as on 6,000."""
 
 import os
 from tempfile import TemporaryDirectory
@@ -8,10 +8,17 @@ from measuring import isolated, show
 import neural_encoding as ne
 
 
-def fit(folder: str) -> None:
+def fit(folder: str, epochs: int) -> None:
     os.environ["NEURAL_ENCODING_CACHE"] = folder
     ne.fit(
-        f"{folder}/data.h5", backbone="resnet18", pretrained=False, image_size=128, width=64, batch_size=64, epochs=1
+        f"{folder}/data.h5",
+        backbone="resnet18",
+        pretrained=False,
+        image_size=128,
+        width=64,
+        batch_size=64,
+        epochs=epochs,
+        patience=epochs,
     )
 
 
@@ -20,5 +27,5 @@ if __name__ == "__main__":
     for n_images in (600, 6000):
         with TemporaryDirectory() as folder:
             ne.simulate(n_images, image_size=256).save(f"{folder}/data.h5")
-            rows.append({"images": n_images, "GB": isolated(fit, folder)[1]})
-    show("One epoch with ResNet-18 (simulated)", rows)
+            rows.append({"images": n_images, "GB": isolated(fit, folder, 6000 // n_images)[1]})
+    show("A fit with ResNet-18 (simulated)", rows)

@@ -81,7 +81,7 @@ def fit_fields(
         for block in voxel_blocks(n_voxels, max(len(maps), maps[0].numel() // 4)):
             loadings, estimates = problem.spectrum.estimates(responses[:, block])
             best_estimate[block] = torch.minimum(best_estimate[block], estimates.amin(dim=0))
-            close = (estimates.amin(dim=0) <= 1.01 * best_estimate[block]).nonzero()[:, 0]
+            close = (estimates.amin(dim=0) <= (1 + min(0.01, 10 / len(maps))) * best_estimate[block]).nonzero()[:, 0]
             voxels = close + block.start
             solution = problem.spectrum.solve(responses[:, voxels], (loadings[:, close], estimates[:, close]))
             errors = solution.errors.square().sum(dim=0)
