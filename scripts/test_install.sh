@@ -19,6 +19,6 @@ test -e plain/lib/*/site-packages/neural_encoding/py.typed
 rm -rf plain
 
 python3 -m venv full
-full/bin/pip install -q --no-compile "neural_encoding[maps,sentences] @ git+file://$repository"
+full/bin/pip install -q --no-compile "neural_encoding[maps,sentences] @ git+file://localhost$repository"
 full/bin/neural-encoding demo --out from-git
 test -s from-git/index.html
