@@ -1,4 +1,4 @@
-"""Peak memory of an Atten-RF fit from a dataset file with an empty cache, for as many steps on 600 images as on 6,000."""
+"""Peak memory of an Atten-RF fit with an empty cache, for as many steps on 600 images as on 6,000."""
 
 import os
 from tempfile import TemporaryDirectory
