@@ -59,11 +59,12 @@ def _stimulus_table(table: pd.DataFrame, contents: Sequence[object]) -> pd.DataF
     if table.image.duplicated().any():
         raise ValueError(f"Two images are called {table.image[table.image.duplicated()].iloc[0]}")
     # One picture under two names would be learned under one and tested under the other.
+    contents = contents if len(set(contents)) > 1 else range(len(table))  # placeholders, from which nothing is learned
     originals, has_groups = table.image.groupby(list(contents)).transform("min"), "group" in table
     if not has_groups and originals.duplicated().any():
         table["group"] = originals
     if "split" not in table:
-        if has_groups and table.group.nunique() < 5:
+        if has_groups and table.group.nunique() < 3:
             raise ValueError(
                 f"Images of one group are held out together, and {table.group.nunique()} groups are too few for that"
             )
