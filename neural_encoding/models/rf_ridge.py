@@ -98,7 +98,9 @@ class RfRidge(LinearModel):
             weight, voxels = fit.weights.flatten(1), torch.arange(n_voxels, device=self.device)
             heads[tap] = LinearHead(weight, responses.new_zeros(n_voxels), voxels, projection / gain)
             means.append(mean.flatten() / gain)
-            held_out.append(fit.held_out.cpu())
+            held_out.append(fit.held_out.to("cpu", dtype))
+            del fit, maps  # at NSD's size each is most of a gigabyte
+        del responses
         shares = mix(held_out, task.targets[task.train])
         for head, mean, share in zip(heads.values(), means, shares.to(self.device)):
             head.weight.mul_(share[:, None])

@@ -6,8 +6,6 @@
 __all__ = ['mix', 'mixed']
 
 # %% ../../nbs/3_solvers/36_mixing.ipynb #c2
-from functools import reduce
-
 import torch
 from torch import Tensor
 
@@ -41,4 +39,7 @@ def mix(predictions: list[Tensor], responses: Tensor, pull: float = 10.0) -> Ten
 
 def mixed(predictions: list[Tensor], weights: Tensor) -> Tensor:
     "The sum of `predictions` under the weights from `mix`."
-    return reduce(torch.add, map(torch.mul, predictions, weights))
+    total = predictions[0] * weights[0]
+    for part, weight in zip(predictions[1:], weights[1:]):
+        total.addcmul_(part, weight)
+    return total
