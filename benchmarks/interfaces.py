@@ -1,86 +1,174 @@
-"""Each feature through the command line and the library, with a cold and a warm cache, at 1 and 10 times a small size.
+"""Every feature through the command line and the library, with a cold and a warm cache, at any sizes.
 
-The data are simulated, and the backbone is ResNet-18 at 128 px. A command's time includes starting Python.
+The default sizes are a usual recording, and ten times that, which is one NSD subject's seven ROIs. The data are
+simulated, as JPEG files of NSD's 425 px. So that our own work shows beside the network's, the backbone is ResNet-18
+at 128 px, and trained models run one epoch. Features that take images get a tenth of them. A command's time includes
+starting Python; the library's leaves out imports.
 """
 
 import os
+import re
+import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import typer
-from measuring import seconds, show
+from measuring import seconds, show, watched
 from PIL import Image
 
 import neural_encoding as ne
-from neural_encoding.report.writing import write_report
+from neural_encoding.data.cortex import lay_on_cortex
+from neural_encoding.data.images import as_images
+from neural_encoding.data.summary import roi_table
+from neural_encoding.models.registry import MODELS, create_model, model_type
+from neural_encoding.plots.style import save_figure
 
-SMALL = {"backbone": "resnet18.a1_in1k", "image_size": 128}
-FITS: dict[str, dict[str, Any]] = {"ridge": SMALL, "rf-ridge": SMALL, "atten-rf": SMALL | {"epochs": 1, "width": 128}}
-
-
-def python(*arguments: object) -> float:
-    return seconds(lambda: subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True))
-
-
-def command(*arguments: object) -> float:
-    return python("-m", "neural_encoding", *arguments)
+LIGHT = {"backbone": "resnet18.a1_in1k", "image_size": 128, "epochs": 1, "max_words": 12}
+ROIS = {"V1": "position", "hV4": "colour", "EBA": "shape", "FFA": "category", "OPA": "position"}
 
 
-def time_features(folder: Path, n_images: int, n_voxels: int) -> list[dict[str, Any]]:
-    data, own, rows = ne.simulate(n_images, n_voxels // 3, repeats=1), folder / "own", []
-    (own / "images").mkdir(parents=True)
-    for name, image in zip(data.stimuli.image, data.images):
-        Image.fromarray(image).save(own / "images" / f"{name}.jpg")
-    (data.stimuli.image + ".jpg").to_csv(own / "trials.csv", index=False)
-    data.stimuli[["image"]].add(".jpg").assign(caption=[c[0] for c in data.captions]).to_csv(own / "captions.csv")
-    np.save(own / "responses.npy", data.responses)
-
-    def both(work: str, arguments: list[object], call: Callable[[], object], out: Path, cold: bool = False) -> None:
-        times = []
-        for measure in (lambda: command(*arguments, "--out", out), lambda: seconds(call)):
-            if cold:
-                os.environ["NEURAL_ENCODING_CACHE"] = mkdtemp(dir=folder)
-            times.append(measure())
-        rows.append(
-            {
-                "images x voxels": f"{n_images} x {n_voxels}",
-                "work": work,
-                "command, s": times[0],
-                "library, s": times[1],
-            }
-        )
-
-    def time_fit(model: str, settings: dict[str, Any]) -> None:
-        arguments: list[object] = ["fit", file, "--model", model, *(f"--set={k}={v}" for k, v in settings.items())]
-        for state in ("cold", "warm"):
-            out = folder / f"{model}-{state}"
-            both(
-                f"fit {model}, {state} cache", arguments, lambda: ne.fit(file, model, **settings), out, state == "cold"
-            )
-
-    file, run, images = folder / "data.h5", folder / "rf-ridge-warm", own / "images"
-    both("prepare", ["prepare", "folder", own], lambda: ne.load_dataset(own).save(folder / "again.h5"), file)
-    for model, settings in FITS.items():
-        time_fit(model, settings)
-    both("predict", ["predict", run, images], lambda: ne.load_model(run).predict(images), folder / "new.npy")
-    both("fields", ["fields", run], lambda: ne.map_fields(ne.load_model(run)), folder / "fields.csv")
-    both("report", ["report", run], lambda: write_report([run], folder / "again"), folder / "report")
-    return rows
+class Feature(NamedTuple):
+    name: str
+    arguments: list[object]
+    call: Callable[[Path], object]  # the same work, given where to write
+    suffix: str | None = ""  # of --out; None if there is none
+    uses_cache: bool = False
 
 
-def main(n_images: int = 300, n_voxels: int = 150) -> None:
-    starts = {"--help": command("--help"), "import neural_encoding": python("-c", "import neural_encoding")}
-    show("Starting", [{"work": work, "seconds": time} for work, time in starts.items()])
-    os.environ["NEURAL_ENCODING_QUIET"], rows = "1", []
-    for scale in (1, 10):
-        with TemporaryDirectory() as folder:
-            rows += time_features(Path(folder), scale * n_images, scale * n_voxels)
-    show("Features", rows)
+def write_data(folder: Path, n_images: int, n_voxels: int) -> None:
+    """A user's folder `own`, the same as `data.h5` with places on the cortex, and folders of other images."""
+    data, rng = ne.simulate(n_images, n_voxels // len(ROIS), rois=ROIS, noise=2), np.random.default_rng(0)
+    names, grain = data.stimuli.image + ".jpg", rng.normal(0, 6, (425, 425, 3)).astype(np.int16)  # as in a photograph
+    files = [folder / "own" / "images" / name for name in names]
+    files[0].parent.mkdir(parents=True)
+    for file, image in zip(files, data.images):
+        pixels = np.asarray(Image.fromarray(image).resize((425, 425))) + grain
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file, quality=90)
+    names[data.trials.stimulus].to_csv(folder / "own" / "trials.csv", index=False)
+    names.to_frame().assign(caption=[texts[0] for texts in data.captions]).to_csv(folder / "own" / "captions.csv")
+    np.save(folder / "own" / "responses.npy", data.trial_responses)
+    lay_on_cortex(replace(data, images=as_images(files))).save(folder / "data.h5")
+    for name, chosen in {"tenth": files[::10], "other": files[1::10], "few": files[:4]}.items():
+        (folder / name).mkdir()
+        for file in chosen:
+            (folder / name / file.name).hardlink_to(file)
+    settings = f'[settings]\nbackbone = "{LIGHT["backbone"]}"\nimage_size = 128\nlayers = ["layer3"]'
+    (folder / "study.toml").write_text(f'datasets = ["data.h5"]\nmodels = ["ridge"]\nper_roi = true\n{settings}')
+
+
+def settings_for(model: str) -> dict[str, Any]:
+    wanted = LIGHT | ({"pretrained": False} if model.startswith("alexnet") else {})
+    return {key: value for key, value in wanted.items() if key in model_type(model).settings_type.model_fields}
+
+
+def _fit(file: Path, model: str, out: Path) -> None:
+    ne.fit(file, model, out=out, **settings_for(model))
+
+
+def fits(folder: Path) -> Iterator[Feature]:
+    file, toml = folder / "data.h5", folder / "study.toml"
+    commands: dict[str, list[object]] = {
+        model: ["fit", file, "--model", model, *(f"--set={key}={value}" for key, value in settings_for(model).items())]
+        for model in MODELS
+    }
+    for model, arguments in commands.items():
+        yield Feature(f"fit {model}", arguments, partial(_fit, file, model), uses_cache=True)
+
+    def folds(out: Path) -> None:
+        ne.cross_validate(create_model("ridge", settings_for("ridge")), ne.load_dataset(file), 2, out)
+
+    yield Feature("fit ridge --folds 2", [*commands["ridge"], "--folds", 2], folds, uses_cache=True)
+    yield Feature("study of 5 fits", ["study", toml], partial(ne.run_study, toml), uses_cache=True)
+
+
+def uses(folder: Path) -> Iterator[Feature]:
+    """What is done with the runs that `fits` left."""
+    runs, tenth, other, few = (folder / name for name in ("runs", "tenth", "other", "few"))
+    linear, trained = runs / "fit rf-ridge", runs / "fit atten-rf"
+
+    def on(run: Path, work: Callable[[Any], object]) -> Callable[[Path], object]:
+        return lambda _: work(ne.load_model(run))
+
+    def placed() -> tuple[Any, ...]:
+        run = ne.read_run(linear)
+        return run.scores.pcc, run.voxels, run.config["data"], run.arrays
+
+    for name, run in {"rf-ridge": linear, "atten-rf": trained}.items():
+        yield Feature(f"predict, {name}", ["predict", run, tenth], on(run, lambda model: model.predict(tenth)), ".npy")
+    yield Feature("caption", ["caption", trained, tenth], on(trained, lambda model: model.caption(tenth)), None)
+    yield Feature("rank", ["rank", linear, tenth], on(linear, partial(ne.rank_images, images=tenth)), ".csv")
+    contrast = partial(ne.contrast_images, first=tenth, second=other)
+    yield Feature("contrast", ["contrast", linear, tenth, other], on(linear, contrast), ".csv")
+    yield Feature("fields", ["fields", linear], on(linear, ne.map_fields), ".csv")
+    attribute = partial(ne.attribute_pixels, images=few)
+    yield Feature("attribute, 4 images", ["attribute", linear, few], on(linear, attribute), ".npy")
+    yield Feature("synthesise", ["synthesise", linear], on(linear, ne.synthesise_images), ".png")
+    yield Feature("map", ["map", linear], lambda out: save_figure(ne.plot_map(*placed()), out), ".png")
+    yield Feature("export", ["export", linear], lambda out: ne.export_map(*placed(), path=out), ".gii")  # type: ignore[misc]
+    yield Feature("report of one run", ["report", linear], partial(ne.write_report, linear))
+    every = [run for model in MODELS if (run := runs / f"fit {model}").exists()]
+    yield Feature("report of all models", ["report", *every], partial(ne.write_report, every))
+
+
+def features(folder: Path) -> Iterator[Feature]:
+    own, file = folder / "own", folder / "data.h5"
+    yield Feature("prepare folder", ["prepare", "folder", own], lambda out: ne.load_dataset(own).save(out), ".h5")
+    yield Feature("info", ["info", file], lambda _: roi_table(ne.load_dataset(file)), None)
+    yield from fits(folder)
+    yield from uses(folder)
+
+
+def time_python(*arguments: object) -> tuple[float, float]:
+    """The seconds and peak GB of a new Python process."""
+    started, command = time.perf_counter(), [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        status, memory = watched(process.pid, process.wait)
+    if status:
+        raise subprocess.CalledProcessError(status, command)
+    return time.perf_counter() - started, memory
+
+
+def time_feature(feature: Feature, folder: Path, every_way: bool) -> dict[str, Any]:
+    """The slowest way and the quickest; with `every_way`, those between them too."""
+    ways = ("command, cold", "command, warm", "library, cold", "library, warm")
+    row: dict[str, Any] = {"work": feature.name} | dict.fromkeys(ways, "")
+    for way in ways if every_way and feature.uses_cache else ways[::3]:
+        if way.endswith("cold"):
+            shutil.rmtree(folder / "cache", ignore_errors=True)
+        out = Path(mkdtemp(dir=folder), f"out{feature.suffix or ''}")
+        if way.startswith("command"):
+            where = [] if feature.suffix is None else ["--out", out]
+            row[way], row["GB"] = time_python("-m", "neural_encoding", *feature.arguments, *where)
+        else:
+            row[way] = seconds(partial(feature.call, out))
+    if feature.uses_cache:
+        (folder / "runs").mkdir(exist_ok=True)
+        out.rename(folder / "runs" / feature.name)
+    return row
+
+
+def main(sizes: str = "1000x250,10000x2500", only: str = "", every_way_up_to: int = 1000) -> None:
+    """--sizes are images x voxels. --only is a pattern for the features' names."""
+    starts = {"--help": ["-m", "neural_encoding", "--help"], "import neural_encoding": ["-c", "import neural_encoding"]}
+    rows = [{"work": work, "seconds": seconds(partial(time_python, *how), 5)} for work, how in starts.items()]
+    show("Starting", rows)
+    for size in sizes.split(","):
+        n_images, n_voxels = map(int, size.split("x"))
+        with TemporaryDirectory() as scratch:
+            os.environ.update(NEURAL_ENCODING_QUIET="1", NEURAL_ENCODING_CACHE=str(Path(scratch, "cache")))
+            ne.fit(ne.simulate(20), "sentence-ridge", **settings_for("sentence-ridge"))  # downloads and imports
+            write_data(folder := Path(scratch), n_images, n_voxels)
+            chosen = (feature for feature in features(folder) if re.search(only, feature.name))
+            rows = [time_feature(feature, folder, n_images <= every_way_up_to) for feature in chosen]
+        show(f"Seconds, with {n_images:,} images x {n_voxels:,} voxels (simulated)", rows)
 
 
 if __name__ == "__main__":

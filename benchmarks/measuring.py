@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -24,14 +25,16 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return statistics.median(times)
 
 
-def _watched(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, float]:
-    process, done, peak = psutil.Process(), threading.Event(), 0
+def watched(process_id: int | None, function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """The result of `function`, and meanwhile the peak memory of a process (or this one) in GB, without mapped files."""
+    process, done, peak = psutil.Process(process_id), threading.Event(), 0
 
     def watch() -> None:
         nonlocal peak
-        while not done.wait(0.02):
-            memory = process.memory_info()
-            peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+        with suppress(psutil.NoSuchProcess):
+            while not done.wait(0.02):
+                memory = process.memory_info()
+                peak = max(peak, memory.rss - getattr(memory, "shared", 0))
 
     threading.Thread(target=watch, daemon=True).start()
     result = function(*arguments)
@@ -40,14 +43,18 @@ def _watched(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    """The result of `function` in a new process, and that process's peak memory in GB, without mapped files."""
+    """The result of `function` in a new process, and that process's peak memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_watched, function, arguments).result()
+        return pool.submit(watched, None, function, *arguments).result()
+
+
+def _text(value: object) -> str:
+    return (f"{value:.3g}" if value < 999 else f"{value:,.0f}") if isinstance(value, float) else str(value)
 
 
 def show(title: str, rows: list[dict[str, Any]]) -> None:
     """Print `rows` as a Markdown table."""
     table = Table(*rows[0], title=title, box=box.MARKDOWN)
     for row in rows:
-        table.add_row(*(f"{value:.3g}" if isinstance(value, float) else str(value) for value in row.values()))
+        table.add_row(*map(_text, row.values()))
     Console(width=140).print(table)

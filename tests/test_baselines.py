@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import neural_encoding as ne
 from neural_encoding.metrics import pcc
 from neural_encoding.models.registry import create_model
-from neural_encoding.models.run import RunFolder
+from neural_encoding.models.run_folder import RunFolder
 from neural_encoding.nets import backbone
 from neural_encoding.nets.gaussian_pooling import GaussianReadout, candidate_fields, pool_each
 from neural_encoding.nets.grid import describe_fields

@@ -17,7 +17,7 @@ import pytest
 from conftest import COMMAND, TINY_OPTIONS, contents, run_command
 
 import neural_encoding as ne
-from neural_encoding.models.run import claim
+from neural_encoding.models.run_folder import claim
 
 RIDGE = ["--model", "ridge", "--backbone", "resnet18", "--no-pretrained", "--set", "image_size=32"]
 
@@ -69,9 +69,9 @@ def test_a_damaged_cache_is_rebuilt_and_can_be_cleared(cli, folder, cache, tmp_p
         os.truncate(entry, size)
     assert "damaged" in cli("fit", folder, "--out", tmp_path / "second", *RIDGE)
     np.testing.assert_array_equal(*(np.load(tmp_path / name / "predictions.npy") for name in ("first", "second")))
-    (cache / "mine.txt").write_text("keep")
+    (cache / "features" / "mine.npy").write_text("keep")
     assert str(cache) in cli("cache", "--clear")
-    assert list(cache.iterdir()) == [cache / "mine.txt"]
+    assert [path.name for path in cache.rglob("*.*") if path.suffix != ".lock"] == ["mine.npy"]
 
 
 def test_two_processes_share_a_cache(folder, cache, tmp_path):

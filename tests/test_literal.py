@@ -4,8 +4,9 @@ import pytest
 import torch
 from literal import LiteralAttenRF
 
-from neural_encoding.nets.atten_rf import AttenRFNet, Core
+from neural_encoding.nets.atten_rf import AttenRFNet
 from neural_encoding.nets.backbone import Backbone
+from neural_encoding.nets.core import Core
 from neural_encoding.nets.extraction import Extractor
 
 CAPTIONS = [[4, 19], [1, 2, 3, 5, 8, 13, 19], [19], [7, 7, 9, 19], [2, 1, 6, 19]]

@@ -10,7 +10,8 @@ from conftest import skip_unless
 
 import neural_encoding as ne
 from neural_encoding.data.cortex import lay_on_cortex
-from neural_encoding.models.run import Run, claim
+from neural_encoding.models.run import Run
+from neural_encoding.models.run_folder import claim
 
 NAMES = ["<script>document.title='x'</script>", r"$\oops$ & <b>", "=1+1"]
 

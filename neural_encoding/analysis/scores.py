@@ -18,7 +18,6 @@ import pandas as pd
 
 from .statistics import chance_threshold, fdr, permutation_test, relative_to_ceiling
 from ..data.tables import read_written_table
-from ..models.model import Model
 from ..models.run import Run, read_run
 
 # %% ../../nbs/5_analysis/51_scores.ipynb #c5
@@ -50,7 +49,7 @@ def _flatten(runs: Any, model: str | None = None) -> list[Entry]:
         return [Entry(runs.run, model or runs.model, runs.subject)]
     if isinstance(runs, Run):
         return [Entry(runs, model or runs.config["model"], subject_of(runs.config["data"]))]
-    if isinstance(runs, Model):
+    if hasattr(runs, "fit"):  # a model, whose class would import torch
         return _flatten(runs.run, model)
     if isinstance(runs, str | os.PathLike):
         if not Path(runs, "fits.csv").exists():

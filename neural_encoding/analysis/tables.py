@@ -14,9 +14,9 @@ from typing import Any
 import pandas as pd
 
 from .comparison import papers_t_test
-from .fits import open_dataset
 from .scores import average, subject_of, summarise
 from ..data.dataset import Dataset
+from ..data.folder import open_dataset
 from ..data.tables import write_table
 from ..files import PathLike, atomic_path, require_free
 

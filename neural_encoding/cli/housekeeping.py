@@ -6,7 +6,6 @@
 __all__ = ['models', 'cache']
 
 # %% ../../nbs/7_interfaces/94_housekeeping_commands.ipynb #c2
-import shutil
 from typing import Annotated
 
 import typer
@@ -32,11 +31,12 @@ def models(name: Annotated[str | None, typer.Argument(help="Show this model's se
 @app.command()
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete what is cached.")] = False) -> None:
     "Show where the cache is and what it holds, or clear it."
-    from neural_encoding.files import cache_folder, cache_limit
+    from neural_encoding.cache import cache_entries, cache_folder, cache_limit, make_room
 
-    print(f"{cache_folder()} (features are kept to {cache_limit() / 1e9:g} GB)")
-    for folder in (cache_folder() / part for part in ("features", "fits")):
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-        if clear and folder.exists():
-            shutil.rmtree(folder)
-        print(f"{folder.name:10}{size / 1e9:.2f} GB{' deleted' * clear}")
+    if clear:
+        before = sum(entry.size for entry in cache_entries())
+        make_room(float("inf"))
+        print(f"Deleted {(before - sum(entry.size for entry in cache_entries())) / 1e9:.2f} GB")
+    print(f"{cache_folder()} (kept to {cache_limit() / 1e9:g} GB)")
+    for part in ("features", "fits"):
+        print(f"{part:10}{sum(entry.size for entry in cache_entries() if entry.path.parent.name == part) / 1e9:.2f} GB")

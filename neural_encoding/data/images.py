@@ -66,8 +66,8 @@ def decode(encoded: bytes, name: str) -> Image.Image:
 class Images:
     "Pictures that are read when asked for. `read(i)` gives the bytes of an image file, which errors call `names[i]`."
 
-    def __init__(self, read: Callable[[int], bytes], names: Sequence[str]) -> None:
-        self.read, self.names = read, list(names)
+    def __init__(self, read: Callable[[int], bytes], names: Sequence[str], digests: Sequence[str] = ()) -> None:
+        self.read, self.names, self._digests = read, list(names), list(digests)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -80,7 +80,8 @@ class Images:
         if isinstance(rows, int | np.integer):
             return np.array(self.picture(range(len(self))[rows]))
         chosen = np.arange(len(self))[rows].tolist()
-        return Images(lambda row: self.read(chosen[row]), [self.names[row] for row in chosen])
+        names, digests = ([known[row] for row in chosen if known] for known in (self.names, self._digests))
+        return Images(lambda row: self.read(chosen[row]), names, digests)
 
     def __repr__(self) -> str:
         return f"Images({len(self)})"
@@ -99,7 +100,11 @@ class Images:
 
     def digests(self) -> list[str]:
         "A digest of each image's bytes."
-        return self._map(lambda row: digest(self.read(row)))
+        return self._digests or self._map(lambda row: digest(self.read(row)))
+
+    def digested(self) -> "Images":
+        "These images with their digests taken once, now. For one job only: a file may change before the next."
+        return Images(self.read, self.names, self.digests())
 
     def _map(self, function: Callable[[int], Any]) -> list[Any]:
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:

@@ -11,7 +11,9 @@ import os
 import shutil
 import zlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -19,16 +21,19 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ..cache import cache_folder, make_room
 from ..data.images import Images
-from ..files import atomic_path, cache_folder, cache_limit, digest, locked
+from ..files import atomic_path, digest, locked
 from ..nets.extraction import Extractor
 from ..progress import say, track
 
 # %% ../../nbs/4_models/40_features.ipynb #c4
 def pixel_batches(images: Images, size: int, device: torch.device, description: str) -> Iterator[Tensor]:
     "All `images` as batches of `(n, size, size, 3)` pixels from 0 to 1."
-    for start in track(range(0, len(images), 64), description):
-        yield torch.from_numpy(images[start : start + 64].resized(size)).to(device) / 255
+    with ThreadPoolExecutor(1) as reader:  # decodes the next batch while the network has this one
+        batches = (reader.submit(images[start : start + 64].resized, size) for start in range(0, len(images), 64))
+        for batch, _ in track(pairwise(chain(batches, [None])), description, -(-len(images) // 64)):
+            yield torch.from_numpy(batch.result()).to(device) / 255
 
 
 def weights_digest(weights: dict[str, Tensor]) -> str:
@@ -80,19 +85,6 @@ def _fill(extractor: Extractor, images: Images, paths: Sequence[Path]) -> None:
             file.write(checksum.to_bytes(4))
 
 # %% ../../nbs/4_models/40_features.ipynb #c8
-def _make_room(folder: Path, needed: int, keep: Sequence[Path]) -> None:
-    room = cache_limit() - needed
-    entries = []
-    for path in folder.glob("[!.]*.maps"):
-        with suppress(FileNotFoundError):  # another process may be making room too
-            entries.append((path in keep, path.stat().st_mtime, path.stat().st_size, path))
-    for is_kept, _, size, path in sorted(entries, reverse=True):
-        room -= size
-        if room < 0 and not is_kept:
-            with suppress(OSError):
-                path.unlink()
-
-
 def cached_features(extractor: Extractor, images: Images) -> list[Features]:
     "The maps of each of the extractor's taps for all `images`, computed unless the cache has them."
     backbone, dtype, folder = extractor.backbone, extractor.dtype, cache_folder() / "features"
@@ -105,12 +97,12 @@ def cached_features(extractor: Extractor, images: Images) -> list[Features]:
     shapes = {tap: (len(images), *extractor.shape(tap)) for tap in paths}
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder / f"{source}.lock"):
+        with locked(lock := folder / f"{source}.lock"):
             for leftover in folder.glob(f".partial-*-{source}-*"):  # of a process that was killed
                 leftover.unlink()
             if missing := {path: tap for tap, path in paths.items() if not _is_whole(path)}:
                 needed = sum(int(np.prod(shapes[tap])) * dtype.itemsize for tap in missing.values())
-                _make_room(folder, needed, list(paths.values()))
+                make_room(needed, paths.values(), lock)
                 if needed > shutil.disk_usage(folder).free:
                     raise OSError(errno.ENOSPC, f"it needs {needed / 1e9:.1f} GB, more than its disk has free")
                 _fill(Extractor(backbone, list(missing.values()), dtype), images, list(missing))

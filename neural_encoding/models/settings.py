@@ -58,7 +58,7 @@ class BackboneSettings(Settings):
 class TrainingSettings(BackboneSettings):
     "The settings of models that are trained by gradient descent."
 
-    paper: ClassVar[dict[str, Any]] = {}
+    paper: ClassVar[dict[str, Any]] = {}  # each preset but the default is such an attribute
 
     preset: Literal["default", "paper"] = "default"
     "`paper` replaces our defaults by the paper's values; other settings still apply on top."
@@ -84,7 +84,8 @@ class TrainingSettings(BackboneSettings):
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return cls.paper | values if values.get("preset") == "paper" else values
+        preset = getattr(cls, str(values.get("preset")), None)
+        return preset | values if isinstance(preset, dict) else values
 
     def schedule(self) -> Schedule:
         "The part that the training loop needs."

@@ -7,6 +7,7 @@ __all__ = ['assign_folds', 'require_unselected', 'hold_out', 'cross_validate']
 
 # %% ../../nbs/7_interfaces/80_folds.ipynb #c2
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,8 @@ from ..data.dataset import Dataset
 from ..data.trials import Mask, Rows, summarise_repeats
 from ..files import PathLike, digest
 from ..models.model import Model
-from ..models.run import Run, claim, read_run
+from ..models.run import Run, read_run
+from ..models.run_folder import claim
 from ..progress import say
 from ..solvers.training import Snapshot
 
@@ -79,6 +81,7 @@ def cross_validate(
 ) -> Run:
     "Fit copies of `model` to each of `folds` folds, and pool them. With `out`, save there, and resume from there."
     require_unselected(data)
+    data = replace(data, images=data.images.digested())
     fold, config, runs = assign_folds(data.stimuli, folds), model._config(data), []
     config |= {"folds": folds, "fingerprint": digest(config["fingerprint"], f"{folds} folds")}
     with ExitStack() as stack:
