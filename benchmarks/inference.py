@@ -14,9 +14,10 @@ from torchvision import transforms
 
 import neural_encoding as ne
 from neural_encoding.data.images import as_images
+from neural_encoding.hardware import choose_device, choose_dtype
 from neural_encoding.models.features import cached_features
 from neural_encoding.nets.backbone import Backbone
-from neural_encoding.nets.extraction import Extractor, Tap, choose_device, choose_dtype
+from neural_encoding.nets.extraction import Extractor, Tap
 
 
 def main(n_images: int = 256, backbone: str = "resnet50.tv_in1k", size: int = 256) -> None:

@@ -26,7 +26,7 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
 
 
 def watched(process_id: int | None, function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    """The result of `function`, and meanwhile the peak memory of a process (or this one) in GB, without mapped files."""
+    """The result of `function`, and the peak GB meanwhile of a process (or this one), without mapped files."""
     process, done, peak = psutil.Process(process_id), threading.Event(), 0
 
     def watch() -> None:

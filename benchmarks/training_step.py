@@ -15,12 +15,13 @@ from literal import LiteralAttenRF, literal_step
 from measuring import isolated, seconds, show
 
 from neural_encoding.data.images import as_images
+from neural_encoding.hardware import choose_device
 from neural_encoding.memory import reusing_memory
 from neural_encoding.models.features import cached_features
 from neural_encoding.nets.atten_rf import AttenRFNet
 from neural_encoding.nets.backbone import Backbone
 from neural_encoding.nets.core import Core
-from neural_encoding.nets.extraction import Extractor, choose_device
+from neural_encoding.nets.extraction import Extractor
 from neural_encoding.solvers.training import Stepper
 
 BATCH, VOXELS, WORDS, SIZE = 128, 355, 9000, 256

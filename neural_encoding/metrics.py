@@ -6,48 +6,61 @@
 __all__ = ['Floats', 'mse', 'pcc', 'r2', 'top5_accuracy']
 
 # %% ../nbs/0_basics/03_metrics.ipynb #c2
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
+
+from .memory import voxel_blocks
 
 # %% ../nbs/0_basics/03_metrics.ipynb #c5
 Floats = NDArray[np.floating]
 
 
-def _measured(responses: Floats, predictions: Floats) -> NDArray[np.bool_]:
+def _by_blocks(score: Callable[[Floats, Floats], Floats], responses: Floats, predictions: Floats) -> Floats:
+    "`score` of float64 blocks that fit the processor's cache. Where a response is missing, so is its prediction."
     if responses.ndim != 2 or responses.shape != predictions.shape:
         raise ValueError(f"Need equal (n_stimuli, n_voxels) shapes, got {responses.shape} and {predictions.shape}")
-    return ~np.isnan(responses)
+    found = np.full(responses.shape[1], np.nan)
+    for block in voxel_blocks(len(found) if len(responses) else 0, len(responses), 2**18):
+        y, y_hat = responses[:, block].astype(np.float64), predictions[:, block].astype(np.float64)
+        missing = np.isnan(y)
+        is_lost = (np.isnan(y_hat) & ~missing).any(axis=0)
+        y_hat[missing] = np.nan
+        found[block] = np.where(is_lost, np.nan, score(y, y_hat))
+    return found
 
 
-def _mean(values: Floats, measured: NDArray[np.bool_]) -> Floats:
-    counts = measured.sum(axis=0)
-    return values.sum(axis=0, where=measured, dtype=np.float64) / np.where(counts > 0, counts, np.nan)
+def _mean(values: Floats) -> Floats:
+    if not np.isnan(means := values.mean(axis=0)).any():
+        return means
+    counts = (~np.isnan(values)).sum(axis=0)
+    return np.nansum(values, axis=0) / np.where(counts > 0, counts, np.nan)
 
 
-def _deviations(values: Floats, measured: NDArray[np.bool_]) -> Floats:
+def _deviations(values: Floats) -> Floats:
     "Values less their mean; NaN for a constant voxel, whose deviations would be rounding error."
-    highest = values.max(axis=0, where=measured, initial=-np.inf)
-    lowest = values.min(axis=0, where=measured, initial=np.inf)
-    return values - np.where(highest > lowest, _mean(values, measured), np.nan)
+    return values - np.where(np.fmax.reduce(values) > np.fmin.reduce(values), _mean(values), np.nan)
 
 # %% ../nbs/0_basics/03_metrics.ipynb #c7
 def mse(responses: Floats, predictions: Floats) -> Floats:
     "Mean squared error, in the squared units of the responses."
-    measured = _measured(responses, predictions)
-    return _mean(np.subtract(responses, predictions, dtype=np.float64) ** 2, measured)
+    return _by_blocks(lambda y, y_hat: _mean((y - y_hat) ** 2), responses, predictions)
 
 # %% ../nbs/0_basics/03_metrics.ipynb #c9
 def pcc(responses: Floats, predictions: Floats) -> Floats:
     "Pearson's r; NaN where either side is constant."
-    measured = _measured(responses, predictions)
-    y, y_hat = _deviations(responses, measured), _deviations(predictions, measured)
-    return _mean(y * y_hat, measured) / np.sqrt(_mean(y**2, measured) * _mean(y_hat**2, measured))
+
+    def score(y: Floats, y_hat: Floats) -> Floats:
+        y, y_hat = _deviations(y), _deviations(y_hat)
+        return _mean(y * y_hat) / np.sqrt(_mean(y**2) * _mean(y_hat**2))
+
+    return _by_blocks(score, responses, predictions)
 
 # %% ../nbs/0_basics/03_metrics.ipynb #c11
 def r2(responses: Floats, predictions: Floats) -> Floats:
     "The fraction of variance explained; NaN where the responses are constant."
-    measured = _measured(responses, predictions)
-    return 1 - mse(responses, predictions) / _mean(_deviations(responses, measured) ** 2, measured)
+    return _by_blocks(lambda y, y_hat: 1 - _mean((y - y_hat) ** 2) / _mean(_deviations(y) ** 2), responses, predictions)
 
 # %% ../nbs/0_basics/03_metrics.ipynb #c16
 def top5_accuracy(scores: Floats, words: NDArray[np.integer]) -> float:

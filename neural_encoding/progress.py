@@ -30,4 +30,5 @@ def say(message: str) -> None:
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
     "Iterate over `items` behind a bar, if they take long enough to need one."
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(items, description, total, leave=False, delay=0.5, disable=_quiet() or not watched)
+    # Nested bars share one line, since Jupyter cannot move up to redraw another.
+    return tqdm(items, description, total, leave=False, delay=0.5, position=0, disable=_quiet() or not watched)

@@ -102,6 +102,8 @@ def test_a_stack_resumes_its_trained_members(small, tmp_path, monkeypatch, capsy
         patch.setattr("neural_encoding.models.stack.mix", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             ne.fit(small, "stack", members=members, pretrained=False, out=tmp_path)
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        ne.fit(small, "ridge", out=tmp_path)
     model = ne.fit(small, "stack", members=members, pretrained=False, out=tmp_path)
     assert "Resuming after epoch 2" in capsys.readouterr().err
     np.testing.assert_allclose(

@@ -43,6 +43,17 @@ def test_the_public_checkpoint_computes_what_its_own_code_does(cli, small, tmp_p
     cli("fit", tmp_path / "few.h5", "--captioner", path, "--out", tmp_path / "other", fails=path.name)
 
 
+def test_a_captioner_has_no_voxels_to_work_on(cli, folder, tmp_path):
+    alone = tmp_path / "runs" / "alone"
+    cli("fit", folder, "--model", "captioner", "--out", alone, *TINY_OPTIONS)
+    cli("predict", alone, folder, "--out", tmp_path / "new.npy", fails="predicts no responses")
+    cli("fields", alone, "--out", tmp_path / "fields.csv", fails="predicts no responses")
+    cli("report", alone, "--out", tmp_path, fails="is a captioner")
+    cli("fit", folder, "--model", "icfvem", "--captioner", alone, "--out", alone.with_name("icfvem"))
+    cli("report", alone.parent, "--out", tmp_path)
+    assert "1 fit ·" in (tmp_path / "index.html").read_text()
+
+
 def test_a_run_without_a_captioner_is_refused(cli, small, folder, tmp_path):
     ne.fit(small, "ridge", backbone="resnet18", pretrained=False, image_size=32, out=tmp_path / "ridge")
     cli("caption", tmp_path / "ridge", folder / "images", fails="has no captioner")

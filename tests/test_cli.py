@@ -35,12 +35,14 @@ def test_prepare_fit_and_predict_elsewhere(cli, small, folder, tmp_path):
     assert list(pd.read_csv(run / "history.csv"))[:2] == ["epoch", "seconds"]
     assert json.loads((run / "config.json").read_text())["settings"].items() >= TINY.items()
     cli("predict", run, folder / "images", "--out", tmp_path / "new.npy", fails="already exists")
+    cli("predict", run, folder / "images", "--out", tmp_path / "new.csv", fails="must end in .npy")
 
 
 DAMAGE = {
     "180 trials but 179 rows": lambda f: np.save(f / "responses.npy", np.load(f / "responses.npy")[1:]),
     "6 voxels but 1": lambda f: (f / "voxels.csv").write_text("roi\nV1\n"),
     "scene00007.png is named in trials.csv but is missing": lambda f: (f / "images/scene00007.png").unlink(),
+    "did you mean scene00007.jpg?": lambda f: (f / "images/scene00007.png").rename(f / "images/scene00007.jpg"),
     "scene00007.png: it is not an image": lambda f: (f / "images/scene00007.png").write_text("oops"),
     "scene00008.png: image file is truncated": lambda f: (p := f / "images/scene00008.png").write_bytes(
         p.read_bytes()[:200]
@@ -135,8 +137,12 @@ def test_folds_predict_every_image(cli, folder, tmp_path):
     ridge = ["--model", "ridge", "--backbone", "resnet18", "--no-pretrained", "--set", "image_size=32"]
     assert "60 test images" in cli("fit", folder, "--folds", 2, "--out", tmp_path / "run", *ridge)
     cli("predict", tmp_path / "run", folder / "images", "--out", tmp_path / "new.npy", fails="fold-N")
+    cli("fit", folder, "--out", tmp_path / "plain", *ridge)
+    cli("report", tmp_path / "run", tmp_path / "plain", "--out", tmp_path)
+    assert "recording, 2 folds" in (tmp_path / "index.html").read_text()
 
 
 def test_models_lists_names_and_settings(cli):
+    assert cli("--version").strip() == ne.__version__
     assert "rf-ridge" in cli("models")
     assert "backbone=resnet101.tv_in1k" in cli("models", "atten-rf")

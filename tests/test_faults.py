@@ -9,15 +9,18 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from conftest import COMMAND, TINY_OPTIONS, contents, run_command
+from conftest import COMMAND, TINY, TINY_OPTIONS, contents, run_command
 
 import neural_encoding as ne
-from neural_encoding.models.run_folder import claim
+from neural_encoding.analysis.fits import cached_fit
+from neural_encoding.models.run_folder import RunFolder, claim
 
 RIDGE = ["--model", "ridge", "--backbone", "resnet18", "--no-pretrained", "--set", "image_size=32"]
 
@@ -87,9 +90,13 @@ def test_two_fits_do_not_share_a_run(cli, folder, tmp_path):
         cli("fit", folder, "--out", tmp_path / "run", *RIDGE, fails="Another process")
 
 
-def test_too_little_memory(cli, folder, tmp_path):
-    too_wide = ["--set", f"width={2**38}"]  # its first matrix is larger than any address space
-    cli("fit", folder, "--out", tmp_path / "run", *TINY_OPTIONS, *too_wide, fails="Out of memory")
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux holds a process to a limit on its data")
+def test_too_little_memory(folder, tmp_path):
+    fit = [COMMAND, "fit", folder, "--out", tmp_path / "run", *TINY_OPTIONS, "--set=width=5000", "--device=cpu"]
+    result = subprocess.run(["prlimit", f"--data={3 * 10**9}", *fit], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "Out of memory" in result.stderr
+    assert "Traceback" not in result.stderr
     assert not (tmp_path / "run").exists()
 
 
@@ -101,6 +108,40 @@ def test_damaged_and_newer_runs_are_refused(cli, folder, tmp_path):
     cli(*predict, fails="weights.safetensors is damaged")
     (run / "config.json").write_text(json.dumps(json.loads((run / "config.json").read_text()) | {"format": 99}))
     cli(*predict, fails="format 99")
+
+
+def zero_the_end(path):
+    path.write_bytes(path.read_bytes()[: -(10**5)] + bytes(10**5))
+
+
+def test_a_damaged_checkpoint_is_not_resumed(cli, folder, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "finish", Mock(side_effect=KeyboardInterrupt))
+        assert "goes on from its last whole epoch" in cli(
+            "fit", folder, "--out", tmp_path / "run", *TINY_OPTIONS, fails=""
+        )
+    zero_the_end(tmp_path / "run" / "checkpoint.safetensors")
+    assert "Training starts again" in cli("fit", folder, "--out", tmp_path / "run", *TINY_OPTIONS)
+    np.testing.assert_array_equal(ne.read_run(tmp_path / "run").predictions, ne.fit(folder, **TINY).run.predictions)
+    zero_the_end(tmp_path / "run" / "weights.safetensors")
+    cli("predict", tmp_path / "run", folder, "--out", tmp_path / "new.npy", fails="checksum is wrong")
+
+
+def test_a_loss_that_stays_finite_but_never_settles_is_reported(cli, folder, tmp_path):
+    options = ["--model", "resnet-fpf", *RIDGE[2:], "--epochs", 1, "--set", "learning_rate=100"]
+    assert "Try a lower learning_rate" in cli("fit", folder, "--out", tmp_path / "run", *options)
+
+
+def test_cached_fits_are_mended_and_count_towards_the_limit(small, cache, monkeypatch):
+    settings = {"backbone": "resnet18", "pretrained": False, "image_size": 32}
+    first = cached_fit(small, "ridge", **settings)
+    [weights] = cache.rglob("weights.safetensors")
+    os.truncate(weights, 1000)
+    np.testing.assert_array_equal(cached_fit(small, "ridge", **settings).run.predictions, first.run.predictions)
+    monkeypatch.setenv("NEURAL_ENCODING_CACHE_GB", "0.06")  # room for one ResNet-18
+    cached_fit(small, "ridge", seed=1, **settings)
+    assert not weights.exists()
+    assert sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()) < 6e7
 
 
 def test_too_many_voxels_are_refused(small):

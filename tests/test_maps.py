@@ -291,5 +291,12 @@ def test_commands_take_any_table_of_voxels(laid, cli, tmp_path):
     cli("map", run, "--out", picture, "--overwrite", "--columns=nope", fails="no column nope")
     cli("map", run, "--out", picture, "--overwrite", "--views=slices", fails="no 'slices' view")
     cli("export", run, "--out", tmp_path / "a.nii", fails="no places in a volume")
+    for text in ['"","voxel","Tuning"\n"1",2,0.5\n"2",41,NA\n', "Mine\n\nVoxel;tuning\n2;0,5\n41; \n"]:
+        table.write_text(text)
+        cli("export", run, "--values", table, "--out", tmp_path / "saved.gii", "--overwrite")
+        [array] = nibabel.load(tmp_path / "lh.saved.gii").darrays
+        assert array.data[laid.voxels.vertex[2]] == 0.5
+    table.write_text("voxel,index\n1,1\n2,oops\n3,3\n")
+    cli("export", run, "--values", table, "--out", tmp_path / "a.gii", fails="line 3: 'oops' is not a number")
     table.write_text("voxel,index\n999,1\n")
     cli("export", run, "--values", table, "--out", tmp_path / "a.gii", fails="has voxels that this run does not")

@@ -6,6 +6,7 @@
 __all__ = ['paired_t_test', 'compare_subjects', 'papers_t_test', 'compare_images', 'voxel_pairs', 'win_shares', 'mean_distances']
 
 # %% ../../nbs/5_analysis/52_comparison.ipynb #c2
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import pandas as pd
 from scipy import stats
 
 from .scores import Entry, average, gather, require_name, roi_means
-from .statistics import Difference, fdr, paired_bootstrap
+from .statistics import Difference, fdr, percentile_interval, resampled_pcc
 from ..metrics import Floats
 
 # %% ../../nbs/5_analysis/52_comparison.ipynb #c5
@@ -74,42 +75,55 @@ def _side_by_side(entries: list[Entry], array: str) -> pd.DataFrame:
     return pd.concat(frames, axis=1)
 
 
-def _by_seed(table: pd.DataFrame, voxels: pd.MultiIndex) -> Floats:
-    "`(n_seeds, n_images, n_voxels)`, of the seeds that have all `voxels`."
-    fits = [table.xs(seed, axis=1, level="seed") for seed in table.columns.unique("seed")]
-    return np.array([fit[voxels].to_numpy() for fit in fits if voxels.isin(fit.columns).all()])
+def _resampled(entries: list[Entry], images: pd.Index, groups: pd.DataFrame, n_resamples: int) -> Floats:
+    "`resampled_pcc` in `groups` of `(roi, voxel)`, each averaged over the seeds that have all its voxels."
+    responses, predictions = (_side_by_side(entries, array).loc[images] for array in ("responses", "predictions"))
+    found = []
+    for seed in predictions.columns.unique("seed"):
+        y, y_hat = (table.xs(seed, axis=1, level="seed") for table in (responses, predictions))
+        has = groups.index.isin(y.columns)
+        held = groups[has]
+        scores = resampled_pcc(y[held.index].to_numpy(), y_hat[held.index].to_numpy(), held.to_numpy(), n_resamples)
+        found.append(np.where(groups[~has].any(), np.nan, scores))
+    return np.ma.masked_invalid(found).mean(axis=0).filled(np.nan)
 
 
-def _bootstraps(ours: list[Entry], theirs: list[Entry], n_resamples: int) -> dict[str, Difference]:
-    if len({frozenset(entry.run.stimuli.image.astype(str)) for entry in ours + theirs}) > 1:
-        raise ValueError(f"The runs of {ours[0].model} and {theirs[0].model} have different test images")
-    responses = _side_by_side(ours, "responses").droplevel("seed", axis=1)
-    responses = responses.loc[:, ~responses.columns.duplicated()]
-    first, second = (_side_by_side(side, "predictions").loc[responses.index] for side in (ours, theirs))
-    shared = responses.columns.intersection(second.columns.droplevel("seed"), sort=False)
-    groups = {roi: shared[shared.get_level_values("roi") == roi] for roi in shared.unique("roi")}
+def _groups(voxels: tuple[tuple[str, int], ...]) -> pd.DataFrame:
+    "A row per `(roi, voxel)`, and a column that marks each ROI; if there are several, `all` counts each voxel once."
+    index = pd.MultiIndex.from_tuples(voxels, names=["roi", "voxel"])
+    groups = {roi: index.get_level_values("roi") == roi for roi in index.unique("roi")}
     if len(groups) > 1:
-        groups.setdefault("all", shared[~shared.get_level_values("voxel").duplicated()])
-    return {
-        roi: paired_bootstrap(
-            responses[voxels].to_numpy(), _by_seed(first, voxels), _by_seed(second, voxels), n_resamples
-        )
-        for roi, voxels in groups.items()
-    }
+        groups.setdefault("all", ~index.get_level_values("voxel").duplicated())
+    return pd.DataFrame(groups, index)
+
+
+def _voxels_of(entries: list[Entry]) -> dict[tuple[str, int], None]:
+    return dict.fromkeys(pair for entry in entries for pair in zip(entry.run.voxels.roi, entry.run.voxels.voxel))
 
 
 def compare_images(runs: Any, reference: str, n_resamples: int = 2000) -> pd.DataFrame:
     "A paired bootstrap of mean r over the test images, for each subject, model and ROI."
-    groups: dict[tuple[str, str], list[Entry]] = {}
+    fits: dict[tuple[str, str], list[Entry]] = {}
     for entry in gather(runs):
-        groups.setdefault((entry.subject, entry.model), []).append(entry)
-    require_name(reference, [model for _, model in groups])
-    rows = [
-        (subject, model, reference, roi, "pcc", *found, len(ours[0].run.stimuli), "test images", ours[0].run.simulated)
-        for (subject, model), ours in groups.items()
-        if model != reference and (subject, reference) in groups
-        for roi, found in _bootstraps(ours, groups[subject, reference], n_resamples).items()
-    ]
+        fits.setdefault((entry.subject, entry.model), []).append(entry)
+    require_name(reference, [model for _, model in fits])
+
+    @cache  # the reference is resampled once for all models
+    def resampled(subject: str, model: str, voxels: tuple[tuple[str, int], ...]) -> Floats:
+        images = pd.Index(fits[subject, reference][0].run.stimuli.image.astype(str))
+        return _resampled(fits[subject, model], images, _groups(voxels), n_resamples)
+
+    rows = []
+    for (subject, model), ours in fits.items():
+        if model == reference or not (theirs := fits.get((subject, reference))):
+            continue
+        if len({frozenset(entry.run.stimuli.image.astype(str)) for entry in ours + theirs}) > 1:
+            raise ValueError(f"The runs of {model} and {reference} have different test images")
+        if shared := tuple(filter(_voxels_of(theirs).__contains__, _voxels_of(ours))):
+            gaps = resampled(subject, model, shared) - resampled(subject, reference, shared)
+            about = len(ours[0].run.stimuli), "test images", ours[0].run.simulated
+            for roi, its in zip(_groups(shared), gaps.T):
+                rows.append((subject, model, reference, roi, "pcc", *percentile_interval(its), *about))
     return pd.DataFrame(rows, columns=["subject", *_COLUMNS]).assign(q=lambda table: fdr(table.p))
 
 # %% ../../nbs/5_analysis/52_comparison.ipynb #c11

@@ -15,9 +15,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..data.arrays import read_npy, reading
+from ..data.arrays import read_npy
 from ..data.positions import Positions
-from ..data.tables import read_written_table
+from ..data.tables import numeric_columns, read_table, unescaped
 from ..files import PathLike, atomic_path
 from ..models.run import Run
 from ..progress import say
@@ -28,10 +28,10 @@ def _read_result(path: Path, voxels: pd.DataFrame) -> pd.DataFrame:
         if (maps := np.atleast_2d(read_npy(path))).shape[1:] != (len(voxels),):
             raise ValueError(f"{path} has shape {maps.shape}, and must be maps x the run's {len(voxels)} voxels")
         return pd.DataFrame(maps.T).rename(columns=str)
-    with reading(path):
-        table = read_written_table(path)
-    keys = ["voxel", "roi"] if "roi" in table else ["voxel"]
-    if "voxel" not in table or table.voxel.dtype.kind != "i" or table.duplicated(keys).any():
+    text = unescaped(read_table(path, ["voxel"])).drop(columns="unnamed: 0", errors="ignore")
+    keys = ["voxel", "roi"] if "roi" in text else ["voxel"]
+    table = numeric_columns(path, text.drop(columns=keys[1:])).join(text[keys[1:]])
+    if "voxel" not in table or (table.voxel % 1 != 0).any() or table.duplicated(keys).any():
         raise ValueError(f"{path} needs a `voxel` column of whole numbers, with one row for each voxel of an ROI")
     if len(voxels[keys].drop_duplicates().merge(table[keys])) < len(table):
         raise ValueError(f"{path} has voxels that this run does not")
@@ -42,6 +42,7 @@ def voxel_results(run: Run, columns: str | None = None, path: PathLike | None = 
     "The `columns` (joined by commas) of the run, or of the file `path`; by default `pcc`, or all the file's numbers."
     table = _read_result(Path(path), run.voxels) if path else run.voxels.assign(**run.scores)
     names = [name.strip() for name in columns.split(",")] if columns else ["pcc"]
+    names = [name if name in table else name.lower() for name in names]
     if path and not columns:
         names = list(table.select_dtypes("number"))
     if not names or not set(names) <= set(table):

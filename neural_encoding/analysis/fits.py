@@ -7,8 +7,10 @@ __all__ = ['Fit', 'open_fit', 'cached_fit', 'shuffled_control']
 
 # %% ../../nbs/5_analysis/53_fits.ipynb #c2
 import os
+import shutil
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +19,10 @@ from ..cache import cache_folder, make_room
 from ..data.dataset import Dataset
 from ..data.folder import open_dataset
 from ..files import PathLike, digest, locked
+from ..models.features import weights_digest
 from ..models.model import Model
 from ..models.registry import create_model, load_model
+from ..nets.backbone import Backbone
 
 # %% ../../nbs/5_analysis/53_fits.ipynb #c4
 class Fit(NamedTuple):
@@ -38,13 +42,25 @@ def open_fit(run: Model | PathLike, data: Dataset | PathLike) -> Fit:
     return Fit(model, data)
 
 # %% ../../nbs/5_analysis/53_fits.ipynb #c7
+@cache
+def _pretrained_digest(backbone: str) -> str:
+    return weights_digest(Backbone(backbone, True, 224).state_dict())
+
+
 def cached_fit(data: Dataset, model: str, **settings: Any) -> Model:
     "Like `fit`, but made only once."
-    unfitted = create_model(model, settings)
-    folder = cache_folder() / "fits" / digest(model, unfitted.settings.model_dump_json(), data.digest())
+    unfitted, data = create_model(model, settings), replace(data, images=data.images.digested())
+    weights = map(_pretrained_digest, unfitted.pretrained_backbones())
+    folder = cache_folder() / "fits" / digest(unfitted._config(data)["fingerprint"], *weights)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with locked(lock := folder.with_suffix(".lock")):
-        fitted = unfitted.fit(data, folder)
+        try:
+            fitted = unfitted.fit(data, folder)
+        except (ValueError, FileNotFoundError, FileExistsError):
+            if not folder.exists():
+                raise
+            shutil.rmtree(folder)  # a damaged entry; any other cause comes up again
+            fitted = create_model(model, settings).fit(data, folder)
         with suppress(PermissionError):  # a colleague's entry in a shared cache
             os.utime(folder)
         make_room(0, [folder], lock)

@@ -17,12 +17,13 @@ from scipy.optimize import nnls
 from .. import metrics
 from .fits import Fit
 from ..data.dataset import Dataset
+from ..hardware import choose_device, choose_dtype
 from ..metrics import Floats
 from ..models.features import cached_features
 from ..models.linear import read_rows
 from ..models.ridge import ridge_head
 from ..nets.backbone import Backbone
-from ..nets.extraction import Extractor, Tap, choose_device, choose_dtype
+from ..nets.extraction import Extractor, Tap
 from ..progress import track
 
 # %% ../../nbs/5_analysis/55_layers.ipynb #c5

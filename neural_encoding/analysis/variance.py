@@ -15,6 +15,7 @@ from .. import metrics
 from .fits import Fit
 from ..data.dataset import Dataset
 from ..metrics import Floats
+from ..nets.linear import channel_gain
 from ..progress import track
 from ..solvers.ridge import Ridge
 
@@ -27,7 +28,7 @@ def _standardised(features: Floats, data: Dataset) -> Floats:
     if np.ndim(features) != 2 or len(features) != len(data.responses):
         raise ValueError(f"Need a row of features for each of {len(data.responses)} images, got {np.shape(features)}")
     mean, sd = features[data.train].mean(axis=0), features[data.train].std(axis=0)
-    return (features - mean) / ((sd + 0.1 * sd.mean() + 1e-12) * features.shape[1] ** 0.5)
+    return (features - mean) * channel_gain(sd) / features.shape[1] ** 0.5
 
 
 def unique_variance(first: Floats, second: Floats, data: Dataset) -> pd.DataFrame:

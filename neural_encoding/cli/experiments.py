@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from .console import Device, Overwrite, app, print_table
+from .console import Device, Overwrite, app, print_table, require_suffix
 from .models import ImageFolder, RunFolder
 from ..files import atomic_path, require_free
 
@@ -33,8 +33,7 @@ def _target(roi: str | None, voxel: int | None) -> tuple[str | int | None, str]:
 
 def _picture_beside(out: Path, suffix: str, overwrite: bool) -> Path:
     "Where the picture of a result goes. Both names must be free."
-    if out.suffix != suffix:
-        raise ValueError(f"--out must end in {suffix}, got {out}")
+    require_suffix(out, suffix)
     for path in (out, out.with_suffix(".png")):
         require_free(path, overwrite)
     return path
@@ -81,6 +80,7 @@ def contrast(
     from neural_encoding.data.tables import write_table
     from neural_encoding.models.registry import load_model
 
+    require_suffix(out, ".csv")
     require_free(out, overwrite)
     by_voxel, by_roi = contrast_images(model := load_model(run, device), first, second)
     write_table(by_voxel, out, overwrite)

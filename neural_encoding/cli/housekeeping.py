@@ -19,7 +19,7 @@ def models(name: Annotated[str | None, typer.Argument(help="Show this model's se
     from neural_encoding.models.registry import MODELS, model_type
 
     if name is None:
-        for known in MODELS:
+        for known in [*MODELS, "captioner"]:
             print(f"{known:16}{(model_type(known).__doc__ or '').strip().splitlines()[0]}")
         return
     for key, field in model_type(name).settings_type.model_fields.items():

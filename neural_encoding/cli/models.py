@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .console import Device, Overwrite, Rois, app, parse_assignments, print_table
+from .console import Device, Overwrite, Rois, app, parse_assignments, print_table, require_suffix
 from .study import Folds
 
 if TYPE_CHECKING:
@@ -49,7 +49,9 @@ def demo(
 def fit(
     data: Annotated[Path, typer.Argument(help="A prepared file, or a folder.")],
     out: Annotated[Path, typer.Option(help="The run folder. An unfinished fit in it is resumed.")],
-    model: Annotated[str, typer.Option(help="`neural-encoding models` lists them.")] = "atten-rf",
+    model: Annotated[
+        str, typer.Option(help="`neural-encoding models` lists them; rf-ridge is a quick, good one.")
+    ] = "atten-rf",
     backbone: Annotated[str | None, typer.Option(help="A timm name, such as resnet50.tv_in1k.")] = None,
     no_pretrained: Annotated[bool, typer.Option("--no-pretrained", help="Start from random weights.")] = False,
     rois: Rois = None,
@@ -102,6 +104,7 @@ def predict(
     from neural_encoding.files import atomic_path, require_free
     from neural_encoding.models.registry import load_model
 
+    require_suffix(out, ".npy")
     names_file, pictures = out.with_suffix(".images.csv"), as_images(images)
     require_free(out, overwrite)
     require_free(names_file, overwrite)

@@ -19,8 +19,9 @@ from numpy.typing import ArrayLike, NDArray
 from .images import Images, as_images
 from .regions import PAPER_ROIS
 from .stability import stability
-from .trials import Responses, Rows, choose_tenth, summarise_repeats, voxel_blocks, zscore_sessions
+from .trials import Responses, Rows, choose_tenth, summarise_repeats, zscore_sessions
 from ..files import PathLike, digest
+from ..memory import voxel_blocks
 
 # %% ../../nbs/1_data/13_dataset.ipynb #c5
 UNLABELLED = "other"
@@ -36,7 +37,7 @@ def _checked_responses(responses: ArrayLike, n_trials: int, copy: bool) -> Respo
     if len(values) != n_trials:
         hint = "; they look transposed, and must be trials x voxels" if values.shape[1] == n_trials else ""
         raise ValueError(f"There are {n_trials} trials but {len(values)} rows of responses{hint}")
-    if any(np.isinf(values[:, block]).any() for block in voxel_blocks(values)):
+    if any(np.isinf(values[:, block]).any() for block in voxel_blocks(values.shape[1], len(values), 2**21)):
         trial, voxel = np.argwhere(np.isinf(values))[0]
         raise ValueError(f"The response at row {trial}, column {voxel} is infinite; use NaN for missing values")
     return values
@@ -170,9 +171,8 @@ class Dataset:
         if "image" not in stimuli:
             stimuli.insert(0, "image", [Path(name).name for name in images.names])
         meta = {"source": "arrays"} | (meta or {})
-        contents = (
-            images.digests() if meta["source"] in ("arrays", "folder") else range(n_images)
-        )  # others hold no copies
+        may_hold_copies = meta["source"] in ("arrays", "folder")
+        contents = images.digests() if may_hold_copies else range(n_images)
         stimuli = _stimulus_table(stimuli, contents).assign(repeats=np.bincount(trials.stimulus))
         is_test = (stimuli.split == "test").to_numpy()
         voxels = _voxel_table(_table(voxels, values.shape[1], "voxels", roi=rois))

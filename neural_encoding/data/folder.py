@@ -41,7 +41,11 @@ def _image_paths(folder: Path, names: pd.Series) -> list[Path]:
     on_disk = {composed(path.name): path for path in folder.glob("*")}
     paths = [on_disk.get(name, folder / name) for name in names]
     if missing := [path for path in paths if not path.is_file()]:
-        raise FileNotFoundError(f"{missing[0]} is named in trials.csv but is missing ({len(missing)} missing in all)")
+        alike = [path.name for path in on_disk.values() if path.stem.lower() == missing[0].stem.lower()]
+        raise FileNotFoundError(
+            f"{missing[0]} is named in trials.csv but is missing ({len(missing)} missing in all)"
+            + (f"; did you mean {alike[0]}?" if alike else "")
+        )
     return paths
 
 # %% ../../nbs/1_data/17_folder.ipynb #c7
@@ -57,6 +61,22 @@ def _supercategories(path: Path, images: pd.Series) -> pd.Series:
     commonest = pd.Series(read_categories(path.parent), dtype=str)
     _check_coverage(commonest.index, images, f"The rows of {path}")
     return images.map(commonest).fillna("")
+
+
+def _read_rois(path: Path) -> list[str]:
+    table = read_table(path, ["roi"])
+    if "voxel" in table:
+        numbers = pd.to_numeric(table.voxel, errors="coerce")
+        if (
+            numbers.is_unique
+            and numbers.max() - numbers.min() == len(table) - 1
+            and not numbers.is_monotonic_increasing
+        ):
+            raise ValueError(
+                f"{path} is not in the order of its voxel column. Its rows go with the responses' columns one by "
+                "one: sort it by voxel or, if it is right as it stands, rename that column"
+            )
+    return list(table.roi)
 
 
 def _roi_names(path: Path) -> dict[int, str]:
@@ -104,13 +124,15 @@ def read_folder(
 
     paths, labels = _files(responses, folder, "responses"), _files(labels, folder, "labels")
     if not paths:
-        raise FileNotFoundError(f"{folder} has no responses.npy, or responses in another format; see --responses")
+        raise FileNotFoundError(
+            f"{folder} has no responses.npy, or responses in another format; see `prepare folder --responses`"
+        )
     names = _roi_names(folder / "rois.csv") if labels and (folder / "rois.csv").exists() else None
     masks = _files(mask, folder, "mask")
     recording = read_responses(paths, masks, labels, names=names, variable=variable, trials=trials.image)
     sources, rois = ["trials.csv", *(path.name for path in paths)], None
     if not labels and (folder / "voxels.csv").exists():
-        sources, rois = [*sources, "voxels.csv"], list(read_table(folder / "voxels.csv", ["roi"]).roi)
+        sources, rois = [*sources, "voxels.csv"], _read_rois(folder / "voxels.csv")
     try:
         return Dataset.from_arrays(
             images,

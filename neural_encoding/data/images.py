@@ -92,7 +92,7 @@ class Images:
 
     def resized(self, size: int) -> Pixels:
         "All images as `(n_images, size, size, 3)`, squeezed to a square without cropping."
-        return np.stack(self._map(lambda row: self.picture(row).resize((size, size), Image.Resampling.BILINEAR)))
+        return np.stack(self.each(lambda row: self.picture(row).resize((size, size), Image.Resampling.BILINEAR)))
 
     def digest(self) -> str:
         "Changes with the content or order of the images, and not with their names."
@@ -100,13 +100,14 @@ class Images:
 
     def digests(self) -> list[str]:
         "A digest of each image's bytes."
-        return self._digests or self._map(lambda row: digest(self.read(row)))
+        return self._digests or self.each(lambda row: digest(self.read(row)))
 
     def digested(self) -> "Images":
         "These images with their digests taken once, now. For one job only: a file may change before the next."
         return Images(self.read, self.names, self.digests())
 
-    def _map(self, function: Callable[[int], Any]) -> list[Any]:
+    def each(self, function: Callable[[int], Any]) -> list[Any]:
+        "`function` of each row, in threads: Pillow and hashlib let go of Python's lock."
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             return list(pool.map(function, range(len(self))))
 

@@ -126,7 +126,10 @@ def _as_matrix(path: Path, values: NDArray[Any]) -> NDArray[Any]:
 def _volumes(files: Mapping[Path, Any], masks: Sequence[Path], labels: Sequence[Path], names: Any) -> Recording:
     first, shape = next(iter(files)), tuple(map(int, next(iter(files.values())).shape[:3]))
     if not masks and not labels:
-        raise ValueError(f"{first} holds whole volumes; choose voxels with --mask or --labels")
+        raise ValueError(
+            f"{first} holds whole volumes; choose voxels with --mask or --labels of `prepare folder` (in Python, "
+            "`read_folder`), or put a mask.nii.gz or labels.nii.gz in the folder"
+        )
     for path, volumes in files.items():
         if volumes.shape[:-1] != shape:
             raise ValueError(f"{path} has shape {volumes.shape}, which does not follow on from {first}, {shape}")

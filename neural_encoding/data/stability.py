@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .trials import Mask, Responses, Rows, voxel_blocks
+from .trials import Mask, Responses, Rows
+from ..memory import voxel_blocks
 
 # %% ../../nbs/1_data/20_stability.ipynb #c5
 def _showings(shown: Rows, is_test: Mask) -> Rows | None:
@@ -42,4 +43,6 @@ def stability(trials: Responses, shown: Rows, is_test: Mask) -> NDArray[np.float
     "Each voxel's mean correlation between showings, NaN if it is constant; None if training images do not repeat."
     if (rows := _showings(shown, is_test)) is None:
         return None
-    return np.concatenate([_mean_correlation(trials[rows, block]) for block in voxel_blocks(trials)])
+    return np.concatenate(
+        [_mean_correlation(trials[rows, block]) for block in voxel_blocks(trials.shape[1], len(trials), 2**21)]
+    )

@@ -32,8 +32,14 @@ def _write_columns(group: h5py.Group, table: pd.DataFrame) -> None:
         group[str(place)] = values
 
 
+def _checked(images: Images) -> list[bytes]:
+    encoded = [images.read(row) for row in range(len(images))]
+    images.each(lambda row: decode(encoded[row], images.names[row]).size)
+    return encoded
+
+
 def write_dataset(data: Dataset, path: PathLike, overwrite: bool = False) -> None:
-    "Write `data` to `path`, an image at a time. A broken image stops it, and leaves no file."
+    "Write `data` to `path`, a few images at a time. A broken image stops it, and leaves no file."
     # Through a Python file, a full disk is an ordinary OSError.
     with atomic_path(path, overwrite) as partial, partial.open("wb+") as stream, h5py.File(stream, "w") as file:
         file.attrs["neural_encoding_format"] = FORMAT
@@ -43,10 +49,9 @@ def write_dataset(data: Dataset, path: PathLike, overwrite: bool = False) -> Non
             _write_columns(file.create_group(name), getattr(data, name))
         file.create_group("arrays").update(data.arrays)
         stored = file.create_dataset("images", len(data.images), h5py.vlen_dtype(np.uint8))
-        for row in track(range(len(data.images)), "Storing images"):
-            encoded = data.images.read(row)
-            decode(encoded, data.images.names[row])
-            stored[row] = np.frombuffer(encoded, np.uint8)
+        for start in track(range(0, len(data.images), 64), "Storing images"):
+            for row, encoded in enumerate(_checked(data.images[start : start + 64]), start):
+                stored[row] = np.frombuffer(encoded, np.uint8)
 
 # %% ../../nbs/1_data/14_storage.ipynb #c7
 def _read_columns(group: h5py.Group) -> pd.DataFrame:

@@ -15,12 +15,13 @@ from torch import Tensor
 from ..data.dataset import Dataset
 from ..data.images import Images, as_images
 from ..data.trials import Responses, Rows
+from ..hardware import choose_dtype
 from .features import Features, cached_features, pixel_batches
 from .model import Model
 from .settings import BackboneSettings, Settings
 from .task import batches_of
 from ..nets.backbone import Backbone
-from ..nets.extraction import Extractor, Tap, choose_dtype
+from ..nets.extraction import Extractor, Tap
 
 # %% ../../nbs/4_models/46_backbone_model.ipynb #c5
 class BackboneModel(Model):

@@ -56,7 +56,8 @@ class CaptionLearner(CaptioningModel):
         if needs_captions and not self._has_words:
             raise ValueError(
                 f"{self.name} needs captions, and the training images have none. Add captions.csv to the dataset, "
-                "give a folder of captioned images with --captions-from, or a trained captioner with --captioner"
+                "give a folder of captioned images with --captions-from, or a trained captioner with --captioner. "
+                "--model rf-ridge needs none"
             )
         self._note_categories(pools)
         if self._earlier:

@@ -7,6 +7,7 @@ __all__ = ['CaptionerAlone']
 
 # %% ../../nbs/4_models/53_captioner.ipynb #c2
 from pathlib import Path
+from typing import Any, NoReturn
 
 import numpy as np
 from torch import Tensor
@@ -40,6 +41,12 @@ class CaptionerAlone(CaptionLearner):
 
     def _head(self, *maps: Tensor) -> Tensor:
         return maps[0].new_zeros(len(maps[0]), 0).float()
+
+    def predict(self, images: Any) -> NoReturn:
+        raise ValueError("A captioner predicts no responses; give it to another fit as --captioner, or use `caption`")
+
+    def respond(self, pixels: Tensor) -> NoReturn:
+        self.predict(pixels)
 
     def _predict_test(self, data: Dataset) -> Tensor:
         self._score_test_captions(data)

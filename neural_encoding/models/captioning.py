@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..data.images import as_images
 from ..data.vocabulary import Vocabulary
+from ..memory import reusing_memory
 from .features import pixel_batches
 from .model import part_of
 from .settings import Count, Settings, TrainingSettings
@@ -65,6 +66,7 @@ class CaptioningModel(TrainedModel):
         return [" ".join(attention.words[:-1]) for attention in self.attention(images, beam_width)]
 
     @torch.no_grad()
+    @reusing_memory()
     def attention(self, images: Any, beam_width: int | None = None) -> list[Attention]:
         "Each image's own caption, with the attention map of every word. Their mean is the α' of equation 4."
         found, grid = [], self.settings.grid

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from itertools import chain, pairwise
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +21,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..cache import cache_folder, make_room
+from ..cache import cache_folder, disk_room, make_room
 from ..data.images import Images
 from ..files import atomic_path, digest, locked
+from ..memory import reusing_memory
 from ..nets.extraction import Extractor
 from ..progress import say, track
 
@@ -32,8 +33,10 @@ def pixel_batches(images: Images, size: int, device: torch.device, description: 
     "All `images` as batches of `(n, size, size, 3)` pixels from 0 to 1."
     with ThreadPoolExecutor(1) as reader:  # decodes the next batch while the network has this one
         batches = (reader.submit(images[start : start + 64].resized, size) for start in range(0, len(images), 64))
-        for batch, _ in track(pairwise(chain(batches, [None])), description, -(-len(images) // 64)):
-            yield torch.from_numpy(batch.result()).to(device) / 255
+        pending = list(islice(batches, 1))
+        for _ in track(range(0, len(images), 64), description):
+            pending += islice(batches, 1)
+            yield torch.from_numpy(pending.pop(0).result()).to(device) / 255
 
 
 def weights_digest(weights: dict[str, Tensor]) -> str:
@@ -42,7 +45,7 @@ def weights_digest(weights: dict[str, Tensor]) -> str:
 
 
 def _raw(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().flatten().view(torch.uint8).numpy().data
+    return tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 # %% ../../nbs/4_models/40_features.ipynb #c6
 class Features:
@@ -73,6 +76,7 @@ def _is_whole(path: Path) -> bool:
     return False
 
 
+@reusing_memory()
 def _fill(extractor: Extractor, images: Images, paths: Sequence[Path]) -> None:
     backbone, checksums = extractor.backbone, [0] * len(paths)
     with ExitStack() as stack, torch.no_grad():
@@ -102,7 +106,8 @@ def cached_features(extractor: Extractor, images: Images) -> list[Features]:
                 leftover.unlink()
             if missing := {path: tap for tap, path in paths.items() if not _is_whole(path)}:
                 needed = sum(int(np.prod(shapes[tap])) * dtype.itemsize for tap in missing.values())
-                make_room(needed, paths.values(), lock)
+                if needed <= disk_room():  # or else nothing is gained by emptying the cache
+                    make_room(needed, paths.values(), lock)
                 if needed > shutil.disk_usage(folder).free:
                     raise OSError(errno.ENOSPC, f"it needs {needed / 1e9:.1f} GB, more than its disk has free")
                 _fill(Extractor(backbone, list(missing.values()), dtype), images, list(missing))

@@ -127,9 +127,8 @@ class FlexibleModel(TrainedModel):
         if self.settings.standardise:
             with torch.no_grad():
                 self.readout.standardise(self._groups(*read(task.learning[:: -(-len(task.learning) // 128)])))
-        keep, resume = (task.folder.keep, task.folder.last_snapshot()) if task.folder else (None, None)
         choices = self.settings.choices(len(task.learning))
-        search = grid_search(self.net, choices, partial(self._trial, task, read), keep, resume)
+        search = grid_search(self.net, choices, partial(self._trial, task, read), *task.checkpoints())
         if self.settings.search:
             self.facts |= {"chosen": search.choice, "trials": search.trials}
             say("Chose " + ", ".join(f"{name} {value:g}" for name, value in search.choice.items()))
@@ -150,9 +149,7 @@ class FlexibleModel(TrainedModel):
             scores = voxel_scores(task.targets[task.validation].numpy(), predictions.numpy())
             return {"val_loss": scores["val_mse"], **scores}
 
-        factor = choice["learning_rate"] / self.settings.learning_rate
-        trained = [(name, parameter) for name, parameter in self.net.named_parameters() if parameter.requires_grad]
-        groups = [{"params": [parameter], "lr": factor * self._learning_rate(name)} for name, parameter in trained]
+        groups = self._parameter_groups(choice["learning_rate"] / self.settings.learning_rate)
         return train(self.net, groups, batches, validate, self.settings.schedule(), keep, resume)
 
     @torch.no_grad()

@@ -24,7 +24,7 @@ from .settings import BackboneSettings, Listed, Settings
 from .task import Task, batches_of
 from ..nets.backbone import Backbone
 from ..nets.extraction import Tap
-from ..nets.linear import LinearHead, LinearHeads
+from ..nets.linear import LinearHead, LinearHeads, channel_gain
 
 # %% ../../nbs/4_models/57_linear.ipynb #c3
 class LinearSettings(BackboneSettings):
@@ -94,7 +94,7 @@ def standardise_(maps: Tensor) -> tuple[Tensor, Tensor]:
     "Standardise `(n_images, n_positions, n_channels)` maps in place. Returns the mean map and each channel's scale."
     mean = maps.mean(dim=0)
     sd = torch.linalg.vector_norm(maps.sub_(mean), dim=0).square().mean(dim=0).div(len(maps)).sqrt()
-    scale = 1 / (sd + 0.1 * sd.mean() + 1e-12)
+    scale = channel_gain(sd)
     maps.mul_(scale)
     return mean, scale
 

@@ -19,16 +19,17 @@ import torch
 from torch import Tensor, nn
 
 from ..data.dataset import Dataset
-from ..data.folder import load_dataset
+from ..data.folder import load_dataset, open_dataset
 from ..data.images import Images, as_images
 from ..data.trials import Responses
 from ..files import PathLike, digest
+from ..hardware import choose_device, repeatable
+from ..memory import reusing_memory
 from .features import pixel_batches
 from .run import FORMAT, Run, read_run, score_table
 from .run_folder import claim, read_weights
 from .settings import Settings
 from .task import HeldOut, Task, Units, marks, pose, require_size
-from ..nets.extraction import choose_device
 from ..progress import say
 from ..solvers.training import History
 
@@ -70,10 +71,18 @@ class Model(ABC):
         "The dataset that this kind of model finds at `path`."
         return load_dataset(path)
 
+    def pretrained_backbones(self) -> list[str]:
+        "The backbones whose weights a fit downloads."
+        chosen, name = dict(self.settings), getattr(self.settings, "backbone", None)
+        if not name or not chosen.get("pretrained") or chosen.get("captioner"):
+            return []
+        return ["alexnet" if name == "gnet" else name]  # GNet can start from AlexNet's first layers
+
     def _outside_inputs(self) -> dict[str, str]:
         "A digest of the files behind each setting that is a path."
         return {}
 
+    @reusing_memory()
     def _predict(self, images: Images) -> Tensor:
         batches = pixel_batches(images, self.image_size, self.device, "Predicting")
         return torch.cat([self._respond(pixels) for pixels in batches])
@@ -93,14 +102,18 @@ class Model(ABC):
         require_size(data)
         data = replace(data, images=data.images.digested())
         config = self._config(data)
-        cards = [self.device] if self.device.type == "cuda" else []
         with ExitStack() as stack:
             folder = stack.enter_context(claim(out, config, overwrite)) if out is not None else None
             if folder and folder.is_finished and not overwrite:
                 say(f"{out} already holds this fit")
                 return self._read(folder.path)
-            stack.enter_context(torch.random.fork_rng(cards))
+            stack.enter_context(repeatable(self.device))
             history = self._learn(*pose(data, folder))
+            if (error := min((row.get("val_mse", 0) for row in history or []), default=0)) > 2:
+                say(
+                    f"Training failed to settle: its best validation error is {error:.3g} times that of each voxel's "
+                    "mean. Try a lower learning_rate, or more epochs"
+                )
             with torch.no_grad():
                 found = self.units(self._predict_test(data)).cpu().numpy() if len(data.test) else data.responses[:0]
             stimuli, epochs = (
@@ -180,8 +193,9 @@ def part_of(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
 
 
-def evaluate(model: Model, data: Dataset) -> pd.DataFrame:
+def evaluate(model: Model, data: Dataset | PathLike) -> pd.DataFrame:
     "The scores of each of the model's voxels on the test images of `data`, which it must not have been trained on."
+    data = open_dataset(data)
     images, ours = data.images[data.test], model.run.voxels
     if seen := int(torch.isin(marks(images), model.units.trained_on.cpu()).sum()):
         raise ValueError(f"{seen} of these {len(images)} test images were among the model's training images")

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..memory import reusing_memory, voxel_blocks
 from neural_encoding.models.linear import (
     LinearModel,
     LinearSettings,
@@ -23,9 +24,10 @@ from .settings import Count
 from .task import HeldOut, Task
 from ..nets.linear import LinearHead
 from ..progress import say, track
-from ..solvers.ridge import Spectrum, centre_responses, voxel_blocks
+from ..solvers.ridge import Spectrum, centre_responses
 
 # %% ../../nbs/4_models/58_ridge.ipynb #c5
+@reusing_memory()
 def ridge_head(maps: Tensor, targets: Tensor) -> tuple[LinearHead, Tensor]:
     "A head from `(n_images, n_positions, n_channels)` maps, which it overwrites, and its leave-one-out predictions."
     mean, scale = standardise_(maps)

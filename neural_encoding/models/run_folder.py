@@ -22,7 +22,9 @@ from torch import Tensor
 
 from ..data.tables import read_text, write_table
 from ..files import PathLike, atomic_path, locked
+from .features import weights_digest
 from .run import Run, config_if_run, undamaged
+from ..progress import say
 from ..solvers.training import Snapshot
 
 # %% ../../nbs/4_models/43_run_folder.ipynb #c5
@@ -37,47 +39,74 @@ def _write_json(value: object, path: Path) -> None:
         partial.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    return weights_digest(dict(sorted(tensors.items())))
+
+
+def _write_tensors(tensors: dict[str, Tensor], path: Path, **notes: str) -> None:
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with atomic_path(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode  # safetensors would leave the file readable by its owner alone
         try:
-            safetensors.torch.save_file(
-                {k: v.detach().cpu().contiguous() for k, v in tensors.items()}, partial, metadata
-            )
+            safetensors.torch.save_file(tensors, partial, notes | {"checksum": _checksum(tensors)})
         except safetensors.SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from error
         partial.chmod(mode)
 
 
+def _read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    with undamaged(path), safetensors.safe_open(path, "pt") as file:
+        tensors, notes = safetensors.torch.load_file(path), file.metadata() or {}
+        if "checksum" in notes and notes["checksum"] != _checksum(tensors):
+            raise ValueError("its checksum is wrong")
+    return tensors, notes
+
+
+def _move_run(source: Path, target: Path) -> None:
+    "Replace the files of any run in `target` by those in `source`, which may have none."
+    target.mkdir(exist_ok=True)
+    for name in _FILES:
+        if (source / name).exists():
+            (source / name).replace(target / name)
+        else:
+            (target / name).unlink(missing_ok=True)
+
+# %% ../../nbs/4_models/43_run_folder.ipynb #c6
 class RunFolder:
     "A folder that `claim` has given to the fit that `config` describes."
 
     def __init__(self, path: Path, config: dict[str, Any]) -> None:
-        self.path, self.config, old = path, config, config_if_run(path)
-        self.is_finished = bool(old.get("finished")) and self._is_mine(path)
-        self._work = path / ".replacement" if old.get("finished") else path
+        self.path, self.config, self._old = path, config, config_if_run(path)
+        self.is_finished = bool(self._old.get("finished")) and self._old["fingerprint"] == config["fingerprint"]
+        self._work = path / ".replacement" if self._old.get("finished") else path
+        self._parts = path / ".parts" / config["fingerprint"]
 
-    def _is_mine(self, folder: Path) -> bool:
-        return config_if_run(folder).get("fingerprint") == self.config["fingerprint"]
+    def _mark_unfinished(self) -> None:
+        _write_json(self.config | {"finished": False}, self._work / "config.json")
 
-    def part(self, number: int) -> "RunFolder":
-        "Where a member of this fit keeps its own checkpoints."
-        return RunFolder(self.path / ".parts" / str(number), self.config)
+    def part(self, name: str) -> "RunFolder":
+        "Where a member or a fold of this fit works. Those called `fold-N` become folders of the finished run."
+        self._mark_unfinished()
+        return RunFolder(self._parts / name, self.config)
 
     def last_snapshot(self) -> Snapshot | None:
         "Where an interrupted fit of the same data and settings had got to."
-        path = self._work / "checkpoint.safetensors"
-        with suppress(FileNotFoundError, safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
-            if (notes := file.metadata())["fingerprint"] == self.config["fingerprint"]:
-                return Snapshot(safetensors.torch.load_file(path), json.loads(notes["history"]))
-        return None
+        if not (path := self._work / "checkpoint.safetensors").exists():
+            return None
+        try:
+            tensors, notes = _read_tensors(path)
+        except ValueError as error:
+            say(f"{error}. Training starts again")
+            return None
+        is_mine = notes.get("fingerprint") == self.config["fingerprint"]
+        return Snapshot(tensors, json.loads(notes["history"])) if is_mine else None
 
     def keep(self, snapshot: Snapshot) -> None:
         "Record an epoch."
-        _write_json(self.config | {"finished": False}, self._work / "config.json")
+        self._mark_unfinished()
         notes = {"fingerprint": self.config["fingerprint"], "history": json.dumps(snapshot.history)}
-        _write_tensors(snapshot.tensors, self._work / "checkpoint.safetensors", notes)
+        _write_tensors(snapshot.tensors, self._work / "checkpoint.safetensors", **notes)
         write_table(pd.DataFrame(snapshot.history), self._work / "history.csv")
 
     def finish(self, run: Run, weights: dict[str, Tensor], words: list[str]) -> None:
@@ -98,17 +127,24 @@ class RunFolder:
                 partial.write_bytes(safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in run.arrays.items()}))
         _write_json(run.config | {"finished": True}, aside / "config.json")
         _write_json(run.config | {"finished": False}, self.path / "config.json")  # a mix of two runs must not open
-        for name in _FILES:
-            if (aside / name).exists():
-                (aside / name).replace(self.path / name)
-            else:
-                (self.path / name).unlink(missing_ok=True)
+        for number in range(1, max(self._old.get("folds", 0), run.config.get("folds", 0)) + 1):
+            _move_run(self._parts / f"fold-{number}", fold := self.path / f"fold-{number}")
+            with suppress(OSError):
+                fold.rmdir()  # an old fold that nothing replaces
+        _move_run(aside, self.path)
         for unfinished in (".replacement", ".parts"):
             shutil.rmtree(self.path / unfinished, ignore_errors=True)
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #c6
+# %% ../../nbs/4_models/43_run_folder.ipynb #c7
+def _contents(path: Path) -> set[str]:
+    "The names of what could be lost in `path`. A fit that stopped before it kept anything has left nothing."
+    old, present = config_if_run(path), {entry.name for entry in path.glob("[!.]*")}
+    is_bare = old and not old.get("finished") and not any(path.glob(".parts/*/*/[!.]*.safetensors"))
+    return set() if is_bare and present == {"config.json"} else present
+
+
 def _require_vacant(path: Path, config: dict[str, Any], overwrite: bool) -> None:
-    old, present = config_if_run(path), {entry.name for entry in path.iterdir() if not entry.name.startswith(".")}
+    old, present = config_if_run(path), _contents(path)
     if not old and (clashes := present.intersection(_FILES)):
         raise FileExistsError(f"{path} is not a run, and its {min(clashes)} would be lost; choose another folder")
     if present and not overwrite and old.get("fingerprint") != config["fingerprint"]:
@@ -136,15 +172,18 @@ def claim(path: PathLike, config: dict[str, Any], overwrite: bool = False) -> It
         _sweep_partials(path)
         try:
             yield RunFolder(path, config)
+        except KeyboardInterrupt:
+            if any(path.glob("**/checkpoint.safetensors")):
+                say(f"Stopped. The same fit into {path} goes on from its last whole epoch")
+            raise
         finally:
             _sweep_partials(path)
-            if is_new and all(entry.name == ".lock" for entry in path.iterdir()):
+            if is_new and not _contents(path):
                 shutil.rmtree(path, ignore_errors=True)
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #c7
+# %% ../../nbs/4_models/43_run_folder.ipynb #c8
 def read_weights(folder: PathLike) -> tuple[dict[str, Tensor], list[str]]:
     "A run's weights, and its vocabulary if it has one."
     with undamaged(Path(folder, "vocabulary.json")) as path:
         words = json.loads(read_text(path)) if path.exists() else []
-    with undamaged(Path(folder, "weights.safetensors")) as path:
-        return safetensors.torch.load_file(path), words
+    return _read_tensors(Path(folder, "weights.safetensors"))[0], words

@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from ..nets.extraction import Precision
+from ..hardware import Precision
 from ..solvers.training import Schedule
 
 # %% ../../nbs/4_models/41_settings.ipynb #c5

@@ -6,6 +6,7 @@
 __all__ = ['MAX_IMAGES', 'MAX_VOXELS', 'Task', 'HeldOut', 'Units', 'marks', 'require_size', 'pose', 'batches_of']
 
 # %% ../../nbs/4_models/44_task.ipynb #c2
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from ..data.dataset import Dataset
 from ..data.images import Images
 from ..data.trials import Rows, choose_tenth, mean_and_sd
 from .run_folder import RunFolder
+from ..solvers.training import Snapshot
 
 # %% ../../nbs/4_models/44_task.ipynb #c5
 @dataclass(eq=False)
@@ -46,6 +48,10 @@ class Task:
         if len(self.validation) > len(self.train) / 2:
             raise ValueError("Images of one group are held out together, and the training images are in too few groups")
         return np.setdiff1d(self.train, self.validation)
+
+    def checkpoints(self) -> tuple[Callable[[Snapshot], None] | None, Snapshot | None]:
+        "Where to keep each epoch, and the last one that was kept."
+        return (self.folder.keep, self.folder.last_snapshot()) if self.folder else (None, None)
 
 
 class HeldOut(NamedTuple):

@@ -7,7 +7,7 @@ __all__ = ['TrainedModel', 'voxel_scores']
 
 # %% ../../nbs/4_models/47_trained.ipynb #c2
 from collections.abc import Callable, Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -31,19 +31,21 @@ class TrainedModel(BackboneModel):
             return self.settings.backbone_learning_rate
         return self.settings.field_learning_rate if parameter.endswith("fields") else self.settings.learning_rate
 
+    def _parameter_groups(self, factor: float = 1) -> list[dict[str, Any]]:
+        by_rate: dict[float, list[object]] = {}
+        for name, parameter in self.net.named_parameters():
+            if parameter.requires_grad:
+                by_rate.setdefault(factor * self._learning_rate(name), []).append(parameter)
+        return [{"params": parameters, "lr": rate} for rate, parameters in by_rate.items()]
+
     def _train(
         self,
         task: Task,
         batches: Callable[[np.random.Generator], Iterable[Losses]],
         validate: Callable[[], dict[str, float]],
     ) -> History:
-        by_rate: dict[float, list[object]] = {}
-        for name, parameter in self.net.named_parameters():
-            if parameter.requires_grad:
-                by_rate.setdefault(self._learning_rate(name), []).append(parameter)
-        groups = [{"params": parameters, "lr": rate} for rate, parameters in by_rate.items()]
-        keep, resume = (task.folder.keep, task.folder.last_snapshot()) if task.folder else (None, None)
-        return train(self.net, groups, batches, validate, self.settings.schedule(), keep, resume)
+        schedule = self.settings.schedule()
+        return train(self.net, self._parameter_groups(), batches, validate, schedule, *task.checkpoints())
 
 
 def voxel_scores(targets: Responses, predictions: Responses) -> dict[str, float]:

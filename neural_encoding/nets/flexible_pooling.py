@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .grid import pooling_matrix
+from .linear import channel_gain
 from .readout import read_out
 
 # %% ../../nbs/2_nets/34_flexible_pooling.ipynb #c4
@@ -45,7 +46,7 @@ class FlexibleReadout(nn.Module):
         "From now on, centre and scale each channel as it needs to be in `examples`."
         for group, maps in zip(self._groups, examples):
             sd, mean = torch.std_mean(maps.float(), dim=(0, 1))
-            group.scale.copy_(1 / (sd + 0.1 * sd.mean() + 1e-12))
+            group.scale.copy_(channel_gain(sd))
             group.shift.copy_(-mean * group.scale)
 
     def size_of_weights(self) -> Tensor:

@@ -49,9 +49,10 @@ def pool(maps: Sequence[Tensor], fields: Tensor) -> Tensor:
 
 
 def pool_each(batches: Callable[[], Iterable[Sequence[Tensor]]], n_images: int, fields: Tensor) -> Iterator[Tensor]:
-    "Each field's `(n_images, n_channels)` features, valid until the next. A pass through `batches` fills 1 GB at most."
+    "Each field's `(n_images, n_channels)` features, valid until the next."
     n_channels = sum(layer.shape[3] for layer in next(iter(batches())))
-    at_once = min(len(fields), max(1, 2**28 // (n_images * n_channels)))
+    # A pass through `batches` fills 1 GB, or 256 kB an image if that is more: enough for all fields of the Gabor bank.
+    at_once = min(len(fields), max(1, max(2**28 // n_images, 2**16) // n_channels))
     pooled = fields.new_empty(at_once, n_images, n_channels)
     for some in fields.split(at_once):
         done = 0

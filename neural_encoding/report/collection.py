@@ -12,8 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..analysis.scores import Entry, gather
-from ..data.tables import read_written_table
+from ..analysis.scores import Entry, gather, study_fits
 from ..files import PathLike
 from ..models.run import Run, read_run
 
@@ -34,14 +33,15 @@ def settings_of(run: Run) -> dict[str, Any]:
     return {key: value for key, value in chosen.items() if key != "seed"}
 
 
-def _variant_name(run: Run, others: list[Run]) -> str:
-    ours, siblings = (
-        settings_of(run),
-        [settings_of(one) for one in others if one.config["model"] == run.config["model"]],
-    )
-    differing = [f"{key}={value}" for key, value in ours.items() if any(one.get(key) != value for one in siblings)]
+def _variant_name(run: Run, others: dict[str, Run]) -> str:
+    "The model, with the settings that set it apart or, if those are many, the first folder that has them."
+    ours = settings_of(run)
+    siblings = {name: settings_of(one) for name, one in others.items() if one.config["model"] == run.config["model"]}
+    differing = [
+        f"{key}={value}" for key, value in ours.items() if any(one.get(key) != value for one in siblings.values())
+    ]
     if len(", ".join(differing)) > 45:
-        differing = [f"variant {list(dict.fromkeys(map(str, siblings))).index(str(ours)) + 1}"]
+        differing = [next(name for name, settings in siblings.items() if settings == ours)]
     return run.config["model"] + (f" ({', '.join(differing)})" if differing else "")
 
 
@@ -76,11 +76,7 @@ def _find(folder: Path) -> list[Path]:
 
 
 def _read_study(folder: Path, into: Collection) -> None:
-    columns = ["subject", "model", "rois", "seed", "status", "folder", "error"]
-    fits = read_written_table(folder / "fits.csv", columns)
-    if not set(columns) <= set(fits):
-        raise ValueError(f"{folder / 'fits.csv'} is not a study's: it needs the columns {', '.join(columns)}")
-    for subject, model, rois, seed, status, place, error in fits[columns].fillna("").to_numpy():
+    for subject, model, rois, seed, status, place, error in study_fits(folder).to_numpy():
         try:
             if status != "done":
                 raise ValueError(error or "It has not finished")
@@ -91,7 +87,7 @@ def _read_study(folder: Path, into: Collection) -> None:
 
 def collect(paths: Iterable[PathLike]) -> Collection:
     "The runs in `paths`, named so that any function of `analysis` takes them."
-    found, runs, seen = Collection(), [], set()
+    found, runs, seen = Collection(), {}, set()
     for path in map(Path, paths):
         for folder in _find(path) or [path]:
             if folder.resolve() in seen:
@@ -101,10 +97,14 @@ def collect(paths: Iterable[PathLike]) -> Collection:
                 _read_study(folder, found)
                 continue
             try:
-                runs.append(read_run(folder))
+                if len((run := read_run(folder)).voxels):
+                    runs[folder.resolve()] = run
+                elif folder == path:
+                    raise ValueError(f"{folder} is a captioner, which has no scores of voxels to report")
             except (OSError, ValueError) as error:
                 if folder == path:
                     raise
                 found.failures[str(folder.relative_to(path))] = str(error)
-    named = [{_variant_name(run, runs): run} for run in runs]
+    by_name = dict(zip(distinct_names(list(runs)), runs.values()))
+    named = [{_variant_name(run, by_name): run} for run in runs.values()]
     return Collection(_number_repeats(gather([*found.entries, *named])), found.failures)

@@ -50,7 +50,7 @@ def score_table(summary: pd.DataFrame) -> Table:
         caption += f" ± s.d. across {most} {varies}" + (", after averaging seeds" if varies == "subjects" else "")
     if not summary.complete.all():
         text += np.where(summary.complete, "", " †")
-        caption += ". † Lacks some subjects, so is neither drawn nor ranked"
+        caption += ". † Not scored on every subject or test set, so is neither drawn nor ranked"
     marked = None if metric == "noise_ceiling" or not best.any(axis=None) else best
     caption += "." + ("" if marked is None else " The best is bold.") + _label(summary.simulated.any())
     return Table(_grid(summary.assign(text=text), "model", "roi", "text"), caption, marked=marked)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .ridge import Spectrum, voxel_blocks
+from ..memory import reusing_memory, voxel_blocks
+from .ridge import Spectrum
 
 # %% ../../nbs/3_solvers/37_field_ridge.ipynb #c5
 def _spatial_basis(field: Tensor, positions: Tensor, covariance: Tensor, smoothness: float = 0.15) -> Tensor:
@@ -60,6 +61,7 @@ class _Problem:
         return self.basis.expand(len(reduced), -1, -1) @ reduced.unflatten(1, (-1, self.n_channels))
 
 # %% ../../nbs/3_solvers/37_field_ridge.ipynb #c7
+@reusing_memory()
 def fit_fields(
     maps: Tensor,  # (n_stimuli, n_positions, n_channels), centred, with uncorrelated channels
     responses: Tensor,  # (n_stimuli, n_voxels), centred, without NaN
@@ -69,7 +71,7 @@ def fit_fields(
     dtype: torch.dtype = torch.float32,  # of the weights that are returned
 ) -> FieldFit:
     "Choose each voxel's field and penalty by leave-one-out."
-    n_voxels = responses.shape[1]
+    n_voxels, responses = responses.shape[1], responses.T.contiguous().T  # each field then reads it without a copy
     covariance = sum((part @ part.mT).sum(dim=0) for part in maps.split(64)) / maps.new_tensor(len(maps))
     channel_variance = torch.linalg.vector_norm(maps, dim=(0, 1)).square()
     weights = maps.new_zeros(n_voxels, *maps.shape[1:], dtype=dtype)
@@ -83,11 +85,11 @@ def fit_fields(
             best_estimate[block] = torch.minimum(best_estimate[block], estimates.amin(dim=0))
             close = (estimates.amin(dim=0) <= (1 + min(0.01, 10 / len(maps))) * best_estimate[block]).nonzero()[:, 0]
             voxels = close + block.start
-            solution = problem.spectrum.solve(responses[:, voxels], (loadings[:, close], estimates[:, close]))
+            solution = problem.spectrum.solve(responses.T[voxels].T, (loadings[:, close], estimates[:, close]))
             errors = solution.errors.square().sum(dim=0)
             better = errors < best_error[voxels]
             voxels = voxels[better]
             best_error[voxels], fit.field[voxels] = errors[better], number
-            fit.held_out[:, voxels] = responses[:, voxels] - solution.errors[:, better]
+            fit.held_out.T[voxels] = responses.T[voxels] - solution.errors.T[better]
             fit.weights[voxels] = problem.weights(solution.coefficients[:, better]).to(dtype)
     return fit

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .ridge import centre_responses, product, voxel_blocks
+from ..hardware import product
+from ..memory import reusing_memory, voxel_blocks
+from .ridge import centre_responses
 
 # %% ../../nbs/3_solvers/34_field_search.ipynb #c4
 _TERMS = 16
@@ -75,6 +77,7 @@ class FieldFit(NamedTuple):
     bias: Tensor  # (n_voxels,)
 
 
+@reusing_memory()
 def search_fields(
     pooled: Iterable[Tensor],  # each field's `(n_images, n_channels)` features, the learning images first
     learning: Tensor,  # `(n_learning, n_voxels)` responses; NaN is missing

@@ -135,7 +135,8 @@ def train(
         if _setbacks(history)[1] == 0:
             for name, tensor in now.items():
                 best[name].copy_(tensor)
-        say("  ".join(f"{name} {value:.3g}" for name, value in history[-1].items()))
+        shown = (f"{name} {value:.3g}" for name, value in history[-1].items() if name != "epoch")
+        say("  ".join([f"epoch {len(history)}/{schedule.epochs}", *shown]))
         if end_of_epoch:
             end_of_epoch(_snapshot(now, best, stepper, history))
     for name, tensor in now.items():

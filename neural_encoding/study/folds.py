@@ -19,7 +19,6 @@ from ..models.model import Model
 from ..models.run import Run, read_run
 from ..models.run_folder import claim
 from ..progress import say
-from ..solvers.training import Snapshot
 
 # %% ../../nbs/7_interfaces/80_folds.ipynb #c5
 def assign_folds(stimuli: pd.DataFrame, folds: int) -> Rows:
@@ -81,6 +80,8 @@ def cross_validate(
 ) -> Run:
     "Fit copies of `model` to each of `folds` folds, and pool them. With `out`, save there, and resume from there."
     require_unselected(data)
+    if model.name == "captioner":
+        raise ValueError("A captioner predicts no responses, so it has no scores to cross-validate")
     data = replace(data, images=data.images.digested())
     fold, config, runs = assign_folds(data.stimuli, folds), model._config(data), []
     config |= {"folds": folds, "fingerprint": digest(config["fingerprint"], f"{folds} folds")}
@@ -89,12 +90,10 @@ def cross_validate(
         if folder and folder.is_finished and not overwrite:
             say(f"{out} already holds this fit")
             return read_run(folder.path)
-        if folder:
-            folder.keep(Snapshot({}, []))  # marks the folder as this fit's, so that a second call resumes
         for number in range(1, folds + 1):
             say(f"Fold {number} of {folds}")
             copy, part = type(model)(model.device, **dict(model.settings)), hold_out(data, fold == number)
-            runs.append(copy.fit(part, folder.path / f"fold-{number}" if folder else None, overwrite).run)
+            runs.append(copy.fit(part, folder.part(f"fold-{number}").path if folder else None).run)
         pooled = _pool(data, fold, runs, config)
         if folder:
             folder.finish(pooled, {}, [])

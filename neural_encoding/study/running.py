@@ -15,9 +15,7 @@ import pandas as pd
 
 from ..data.tables import write_table
 from ..files import PathLike, locked
-from ..models.model import Model
 from ..models.registry import create_model
-from ..models.stack import Stack
 from ..nets.backbone import Backbone
 from ..progress import say
 from ..report.collection import collect
@@ -28,20 +26,11 @@ from .jobs import Local, Slurm, await_earlier_jobs, note_failure, run_fits
 from .plan import Fit, plan_fits
 
 # %% ../../nbs/7_interfaces/84_study.ipynb #c5
-def _pretrained_backbones(model: Model) -> list[str]:
-    if isinstance(model, Stack):
-        return [name for member in model.members.values() for name in _pretrained_backbones(member)]
-    chosen, name = dict(model.settings), getattr(model.settings, "backbone", None)
-    if not name or not chosen.get("pretrained") or chosen.get("captioner"):
-        return []
-    return ["alexnet" if name == "gnet" else name]  # GNet can start from AlexNet's first layers
-
-
 def fetch_weights(fits: list[Fit]) -> None:
     "Download the pretrained backbones of `fits`, or note why not."
     examples = {fit.name: fit for fit in fits}
     needs = {
-        name: _pretrained_backbones(create_model(fit.model, fit.settings, "cpu")) for name, fit in examples.items()
+        name: create_model(fit.model, fit.settings, "cpu").pretrained_backbones() for name, fit in examples.items()
     }
     for backbone in dict.fromkeys(chain(*needs.values())):
         try:
