@@ -136,26 +136,32 @@ def time_python(*arguments: object) -> tuple[float, float]:
     return time.perf_counter() - started, memory
 
 
-def time_feature(feature: Feature, folder: Path, every_way: bool) -> dict[str, Any]:
-    """The slowest way and the quickest; with `every_way`, those between them too."""
+def time_feature(feature: Feature, folder: Path, is_large: bool) -> dict[str, Any]:
+    """The slowest way and the quickest, and for the main fits those between. Other large fits are timed once."""
     ways = ("command, cold", "command, warm", "library, cold", "library, warm")
     row: dict[str, Any] = {"work": feature.name} | dict.fromkeys(ways, "")
-    for way in ways if every_way and feature.uses_cache else ways[::3]:
+    if feature.name in ("fit ridge", "fit rf-ridge", "fit atten-rf"):
+        chosen = ways[::3] if is_large else ways
+    else:
+        chosen = ways[:1] if is_large and feature.uses_cache else ways[::3]
+    for way in chosen:
         if way.endswith("cold"):
             shutil.rmtree(folder / "cache", ignore_errors=True)
         out = Path(mkdtemp(dir=folder), f"out{feature.suffix or ''}")
         if way.startswith("command"):
             where = [] if feature.suffix is None else ["--out", out]
-            row[way], row["GB"] = time_python("-m", "neural_encoding", *feature.arguments, *where)
+            row[way], memory = time_python("-m", "neural_encoding", *feature.arguments, *where)
+            row.setdefault("GB", memory)
         else:
             row[way] = seconds(partial(feature.call, out))
+    print(*(f"{value:.1f}" if isinstance(value, float) else value for value in row.values()), file=sys.stderr)
     if feature.uses_cache:
         (folder / "runs").mkdir(exist_ok=True)
         out.rename(folder / "runs" / feature.name)
     return row
 
 
-def main(sizes: str = "1000x250,10000x2500", only: str = "", every_way_up_to: int = 1000) -> None:
+def main(sizes: str = "1000x250,10000x2500", only: str = "") -> None:
     """--sizes are images x voxels. --only is a pattern for the features' names."""
     starts = {"--help": ["-m", "neural_encoding", "--help"], "import neural_encoding": ["-c", "import neural_encoding"]}
     rows = [{"work": work, "seconds": seconds(partial(time_python, *how), 5)} for work, how in starts.items()]
@@ -167,7 +173,7 @@ def main(sizes: str = "1000x250,10000x2500", only: str = "", every_way_up_to: in
             ne.fit(ne.simulate(20), "sentence-ridge", **settings_for("sentence-ridge"))  # downloads and imports
             write_data(folder := Path(scratch), n_images, n_voxels)
             chosen = (feature for feature in features(folder) if re.search(only, feature.name))
-            rows = [time_feature(feature, folder, n_images <= every_way_up_to) for feature in chosen]
+            rows = [time_feature(feature, folder, n_images * n_voxels > 10**6) for feature in chosen]
         show(f"Seconds, with {n_images:,} images x {n_voxels:,} voxels (simulated)", rows)
 
 

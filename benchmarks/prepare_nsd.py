@@ -91,11 +91,11 @@ def time_prepare(root: Path) -> tuple[float, float]:
     return elapsed, cpu
 
 
-def main(sessions: int = 37, loop_sessions: int = 0, hdf5: bool = True) -> None:
-    """With --loop-sessions, the loop reads only so many, and its time is scaled up."""
+def main(sessions: int = 37, loop_sessions: int = 4, hdf5: bool = True) -> None:
+    """The loop reads only --loop-sessions of them, and its time is scaled up."""
     os.environ["NEURAL_ENCODING_QUIET"] = "1"
     with TemporaryDirectory() as folder:
-        files, looped = SubjectFiles(Path(folder), 1, "func1pt8mm"), loop_sessions or sessions
+        files, looped = SubjectFiles(Path(folder), 1, "func1pt8mm"), min(loop_sessions, sessions)
         mask, _ = isolated(write_subject, files, sessions, hdf5)
         times, memory = isolated(time_loop, files, looped, mask)
         label = "get_fdata loop" + f", scaled up from {looped} sessions" * (looped != sessions)

@@ -16,7 +16,7 @@ def fit(folder: str, image_size: int) -> float:
     return seconds(lambda: ne.fit(f"{folder}/data.h5", "rf-ridge", image_size=image_size, out=f"{folder}/run"))
 
 
-def main(n_images: int = 10000, n_voxels: int = 20000, image_size: int = 128) -> None:
+def main(n_images: int = 10000, n_voxels: int = 20000, image_size: int = 224) -> None:
     kinds = ("position", "colour", "shape", "category")
     with TemporaryDirectory() as folder:
         ne.simulate(n_images, n_voxels // 4, rois=dict(zip(kinds, kinds)), repeats=1, noise=1.5).save(

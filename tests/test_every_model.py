@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from conftest import TINY
 
 import neural_encoding as ne
@@ -62,6 +63,17 @@ def test_a_saved_run_predicts_the_same(data, model, tmp_path):
     pd.testing.assert_frame_equal(loaded.run.scores, model.run.scores)
     pd.testing.assert_frame_equal(ne.evaluate(loaded, data), model.run.scores, atol=0.01)
     assert {path.suffix for path in tmp_path.glob("[!.]*")} <= {".json", ".csv", ".npy", ".safetensors"}
+
+
+def test_the_mean_response_is_the_mean_of_the_responses(data, model):
+    if model.name == "sentence-ridge":
+        with pytest.raises(ValueError, match="no gradient"):
+            model.mean_response(np.arange(2))
+        return
+    pixels, columns = torch.from_numpy(data.images[:3].resized(model.image_size)) / 255, np.array([1, 3, 4, 5, 6])
+    with torch.no_grad():
+        expected = model.respond(pixels)[:, columns].nanmean(dim=1)
+        torch.testing.assert_close(model.mean_response(columns)(pixels), expected, atol=0.01, rtol=0)
 
 
 def test_awkward_voxels_harm_no_others(model):

@@ -52,11 +52,13 @@ def _sweep(model: Model, backgrounds: Pixels, strips: Pixels) -> NDArray[np.floa
 
     with torch.no_grad():
         before, changes = respond(behind), []
-        for axis, stop in track(list(product((2, 1), _STOPS.tolist())), "Sweeping a bar"):
-            bar = ((places - stop).abs() < _BAR_WIDTH / 2).reshape(-1, *[1] * (3 - axis))
-            probes = torch.where(bar, inside.roll(round(stop * size), axis), behind)  # the strip moves with the bar
-            changes.append((respond(probes) - before).square().mean(dim=0).sqrt())
-    return torch.stack(changes).unflatten(0, (2, -1)).cpu().double().numpy()
+        for stop in track(_STOPS.tolist(), "Sweeping a bar"):
+            bar, shift = (places - stop).abs() < _BAR_WIDTH / 2, round(stop * size)  # the strip moves with the bar
+            rightwards = torch.where(bar[:, None], inside.roll(shift, 2), behind)
+            downwards = torch.where(bar[:, None, None], inside.roll(shift, 1), behind)
+            after = respond(torch.cat([rightwards, downwards])).unflatten(0, (2, -1))
+            changes.append((after - before).square().mean(dim=1).sqrt())
+    return torch.stack(changes, dim=1).cpu().double().numpy()
 
 # %% ../../nbs/5_analysis/71_field_mapping.ipynb #c7
 _CENTRES, _SIZES, _FLOORS = np.linspace(-0.5, 0.5, 101), np.geomspace(0.02, 1, 41), np.linspace(0, 0.4, 5)

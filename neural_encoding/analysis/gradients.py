@@ -6,6 +6,7 @@
 __all__ = ['attribute_pixels', 'Synthesis', 'synthesise_images']
 
 # %% ../../nbs/5_analysis/72_gradients.ipynb #c2
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,16 +16,15 @@ from torch import Tensor
 
 from .experiments import Target, target_columns
 from ..data.images import Pixels, as_images
-from ..data.trials import Rows
 from ..models.model import Model
 from ..progress import track
 
 # %% ../../nbs/5_analysis/72_gradients.ipynb #c4
-def _gradient(model: Model, pixels: Tensor, columns: Rows) -> Tensor:
-    "The gradient of the mean of `columns` with respect to each image."
+def _gradient(respond: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
+    "The gradient of the response with respect to each image."
     with torch.enable_grad():
         pixels = pixels.detach().requires_grad_()
-        [gradient] = torch.autograd.grad(model.respond(pixels)[:, columns].nanmean(dim=1).sum(), pixels)
+        [gradient] = torch.autograd.grad(respond(pixels).sum(), pixels)
     if not gradient.isfinite().all():
         raise FloatingPointError("The model's gradient is not finite for this target")
     return gradient
@@ -38,12 +38,13 @@ def _require_steps(steps: int) -> None:
 def attribute_pixels(model: Model, images: Any, target: Target = None, steps: int = 32) -> NDArray[np.float32]:
     "Each pixel's share of the target's response: `(n_images, image_size, image_size)`, with row 0 at the top."
     _require_steps(steps)
-    images, columns, size = as_images(images), target_columns(model.run.voxels, target), model.image_size
+    images, size = as_images(images), model.image_size
+    respond = model.mean_response(target_columns(model.run.voxels, target))
     fades = ((torch.arange(steps, device=model.device) + 0.5) / steps).reshape(-1, 1, 1, 1)
     credits = np.empty((len(images), size, size), np.float32)
     for row in track(range(len(images)), "Attributing"):
         contrast = torch.from_numpy(images[[row]].resized(size)).to(model.device) / 255 - 0.5
-        gradients = torch.stack([_gradient(model, 0.5 + part * contrast, columns).sum(0) for part in fades.split(8)])
+        gradients = torch.stack([_gradient(respond, 0.5 + part * contrast).sum(0) for part in fades.split(8)])
         credits[row] = (contrast[0] * gradients.sum(dim=0) / steps).sum(dim=2).cpu().numpy()
     return credits
 
@@ -82,16 +83,17 @@ def synthesise_images(
     _require_steps(steps)
     if not (1 <= n_images <= 64 and 0 < contrast <= 0.5):
         raise ValueError(f"Need 1 to 64 images and a contrast above 0 and up to 0.5, got {n_images} and {contrast}")
-    columns, size, rng = target_columns(model.run.voxels, target), model.image_size, np.random.default_rng(seed)
+    size, rng = model.image_size, np.random.default_rng(seed)
+    respond = model.mean_response(target_columns(model.run.voxels, target))
     noise = torch.from_numpy(rng.standard_normal((n_images, size, size, 3), np.float32))
     pattern, reach = 0.2 * contrast * _natural(noise.to(model.device)), max(1, size // 32)
     for stride in track(np.linspace(0.3, 0.03, steps).tolist(), "Climbing"):
         down, across = rng.integers(-reach, reach, size=2, endpoint=True).tolist()
         shifted = 0.5 + pattern.roll((down, across), (1, 2))
-        gradient = torch.cat([_gradient(model, batch, columns) for batch in shifted.split(8)])
+        gradient = torch.cat([_gradient(respond, batch) for batch in shifted.split(8)])
         pattern = pattern + stride * contrast * _natural(gradient.roll((-down, -across), (1, 2)))
         pattern = (pattern * (contrast / _rms(pattern)).clamp(max=1)).clamp(-0.5, 0.5)
     pixels = (255 * (0.5 + pattern)).round()
     with torch.no_grad():
-        responses = model.respond(pixels / 255)[:, columns].nanmean(dim=1)
+        responses = respond(pixels / 255)
     return Synthesis(pixels.byte().cpu().numpy(), responses.cpu().numpy())

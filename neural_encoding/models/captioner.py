@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..data.captions import Corpus
 from ..data.dataset import Dataset
+from ..data.trials import Rows
 from ..files import PathLike
 from .caption_training import CaptionLearner
 from .task import Task
@@ -47,6 +48,9 @@ class CaptionerAlone(CaptionLearner):
 
     def respond(self, pixels: Tensor) -> NoReturn:
         self.predict(pixels)
+
+    def mean_response(self, columns: Rows) -> NoReturn:
+        self.predict(columns)
 
     def _predict_test(self, data: Dataset) -> Tensor:
         self._score_test_captions(data)

@@ -6,8 +6,9 @@
 __all__ = ['LinearSettings', 'LinearModel', 'reduced', 'read_rows', 'standardise_', 'plain_head', 'mean_pcc_by_roi']
 
 # %% ../../nbs/4_models/57_linear.ipynb #c2
+from collections.abc import Callable
 from math import isqrt
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, cast
 
 import numpy as np
 import pandas as pd
@@ -75,6 +76,10 @@ class LinearModel(BackboneModel):
 
     def _head(self, *maps: Tensor) -> Tensor:
         return self.net["heads"](maps, len(self.units.mean))
+
+    def _weighted(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        heads = LinearHeads(cast(LinearHead, head).summed(weights) for head in self.net["heads"].children())
+        return lambda pixels: heads(self._extract(pixels), 1)[:, 0]
 
 
 def reduced(backbone: Backbone, layer: str, max_features: int, max_grid: int = 8) -> Tap:

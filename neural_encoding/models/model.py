@@ -8,6 +8,7 @@ __all__ = ['Model', 'part_of', 'evaluate']
 # %% ../../nbs/4_models/45_model.ipynb #c2
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
@@ -21,7 +22,7 @@ from torch import Tensor, nn
 from ..data.dataset import Dataset
 from ..data.folder import load_dataset, open_dataset
 from ..data.images import Images, as_images
-from ..data.trials import Responses
+from ..data.trials import Responses, Rows
 from ..files import PathLike, digest
 from ..hardware import choose_device, repeatable
 from ..memory import reusing_memory
@@ -137,6 +138,18 @@ class Model(ABC):
     def respond(self, pixels: Tensor) -> Tensor:
         "Like `predict`, from `(n_images, image_size, image_size, 3)` pixels from 0 to 1, and differentiable."
         return self.units(self._respond(pixels.to(self.device)))
+
+    def mean_response(self, columns: Rows) -> Callable[[Tensor], Tensor]:
+        "A function like `respond`, for the mean of the measured voxels among `columns`."
+        voxels = self.units.columns[columns]
+        voxels = voxels[~self.units.mean[voxels].isnan()]
+        shares = torch.bincount(voxels, minlength=len(self.units.sd)) / max(1, len(voxels))
+        weighted = self._weighted(shares * self.units.sd.nan_to_num())
+        return lambda pixels: weighted(pixels.to(self.device)) + self.units.mean[voxels].mean()
+
+    def _weighted(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        "A function for the sum of `_respond` under a weight per target. A linear model has a quicker one."
+        return lambda pixels: self._respond(pixels) @ weights
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         "Write a run folder, which `load_model` opens."

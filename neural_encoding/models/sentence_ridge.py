@@ -7,11 +7,12 @@ __all__ = ['SentenceEncoder', 'SentenceRidgeSettings', 'SentenceRidge']
 
 # %% ../../nbs/4_models/62_sentence_ridge.ipynb #c2
 import json
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from ..data.trials import Rows
 from .icfvem import Icfvem, IcfvemSettings
 from .ridge import ridge_head
 from .task import HeldOut, Task
@@ -71,10 +72,8 @@ class SentenceRidge(Icfvem):
     settings: SentenceRidgeSettings
     settings_type = SentenceRidgeSettings
 
-    def respond(self, pixels: Tensor) -> Tensor:
-        if pixels.requires_grad:
-            raise ValueError("sentence-ridge sees an image only through words, so it has no gradient for pixels")
-        return super().respond(pixels)
+    def mean_response(self, columns: Rows) -> NoReturn:
+        raise ValueError("sentence-ridge sees an image only through words, so it has no gradient for pixels")
 
     def predict_by_word(self, images: Any) -> Any:
         raise ValueError("sentence-ridge embeds whole captions; icfvem predicts word by word")

@@ -157,8 +157,14 @@ class Stack(Model):
         return self._mixed(lambda member: member._predict_test(data))
 
     def _respond(self, pixels: Tensor) -> Tensor:
-        def resized(size: int) -> Tensor:
-            planes = nn.functional.interpolate(pixels.permute(0, 3, 1, 2), size, mode="bilinear", antialias=True)
-            return planes.permute(0, 2, 3, 1)
+        return self._mixed(lambda member: member._respond(_resized(pixels, member)))
 
-        return self._mixed(lambda member: member._respond(resized(member.image_size)))
+    def _weighted(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        pairs = zip(self.members.values(), self.net.get_buffer("weights"))
+        parts = {member: member._weighted(weights * own) for member, own in pairs}
+        return lambda pixels: torch.stack([part(_resized(pixels, member)) for member, part in parts.items()]).sum(dim=0)
+
+
+def _resized(pixels: Tensor, member: Model) -> Tensor:
+    planes = nn.functional.interpolate(pixels.permute(0, 3, 1, 2), member.image_size, mode="bilinear", antialias=True)
+    return planes.permute(0, 2, 3, 1)

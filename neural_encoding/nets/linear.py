@@ -44,6 +44,13 @@ class LinearHead(nn.Module):
         kept = torch.tensor(wanted, device=self.voxels.device)[self.voxels]
         return LinearHead(self.weight[kept], self.bias[kept], self.voxels[kept], self.projection)
 
+    def summed(self, weights: Tensor) -> "LinearHead":
+        "A head with one output: the sum of this one's under `weights`, which are for all the model's voxels."
+        own = weights[self.voxels]
+        parts = [some @ block.float() for some, block in zip(own.split(256), self.weight.split(256))]
+        weight = torch.stack(parts).sum(dim=0, keepdim=True)
+        return LinearHead(weight, (own @ self.bias)[None], self.voxels.new_zeros(1), self.projection)
+
     def forward(self, maps: Tensor) -> Tensor:
         maps = maps.float()
         if self.projection is not None:
