@@ -21,7 +21,7 @@ from neural_encoding.nets.extraction import Extractor, Tap
 
 
 def main(n_images: int = 256, backbone: str = "resnet50.tv_in1k", size: int = 256) -> None:
-    device = choose_device()
+    os.environ["NEURAL_ENCODING_QUIET"], device = "1", choose_device()
     plain: Any = timm.create_model(backbone, pretrained=True, num_classes=0)
     plain.to(device).eval()
     steps = [transforms.Resize((size, size)), transforms.ToTensor(), transforms.Normalize([0.45] * 3, [0.225] * 3)]

@@ -54,7 +54,7 @@ def _text(value: object) -> str:
 
 def show(title: str, rows: list[dict[str, Any]]) -> None:
     """Print `rows` as a Markdown table."""
-    table = Table(*rows[0], title=title, box=box.MARKDOWN)
+    table = Table(*rows[0], box=box.MARKDOWN)
     for row in rows:
         table.add_row(*map(_text, row.values()))
-    Console(width=140).print(table)
+    Console(width=140).print(title, table, sep="\n", markup=False, highlight=False)

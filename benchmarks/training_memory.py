@@ -9,7 +9,7 @@ import neural_encoding as ne
 
 
 def fit(folder: str, epochs: int) -> None:
-    os.environ["NEURAL_ENCODING_CACHE"] = folder
+    os.environ.update(NEURAL_ENCODING_CACHE=folder, NEURAL_ENCODING_QUIET="1")
     ne.fit(
         f"{folder}/data.h5",
         backbone="resnet18",

@@ -122,12 +122,13 @@ def _as_numbers(path: PathLike, table: pd.DataFrame) -> NDArray[np.float64]:
 
 
 def numeric_columns(path: PathLike, table: pd.DataFrame) -> pd.DataFrame:
-    "Those columns of a table from `read_table` that hold mostly numbers, as numbers."
+    "Those columns of a table from `read_table` that hold mostly numbers, or true and false, as numbers."
 
     def is_numeric(cells: pd.Series) -> bool:
         filled = cells[~cells.str.lower().isin(_MISSING)]
         return filled.empty or filled.map(_number).notna().mean() > 0.5
 
+    table = table.replace({"(?i)^true$": "1", "(?i)^false$": "0"}, regex=True)
     names = [name for name in table if is_numeric(table[name])]
     return pd.DataFrame(_as_numbers(path, table[names]), table.index, names)
 
@@ -140,9 +141,9 @@ def read_numbers(path: PathLike, images: Sequence[str] | None = None) -> NDArray
     if not (rows := _rows(path, text, separator)):
         raise ValueError(f"{path} is empty")
     header, start = _split_header(rows, None if images is None else len(images))
-    if start and separator == "," and [len(rows[start - 1][1]), len(rows[-1][1])] == [1, 2] and "." not in last_line:
+    has_one_name, rows, width = start and len(rows[start - 1][1]) == 1, rows[start:], len(rows[-1][1])
+    if has_one_name and (separator, width) == (",", 2) and all(cells[-1].isdecimal() for _, cells in rows):
         raise ValueError(f"{path} may be one column with decimal commas, or two; use points, or name both columns")
-    rows, width = rows[start:], len(rows[-1][1])
     for line, cells in rows:
         if len(cells) != width:
             raise ValueError(f"{path}, line {line}: {len(cells)} cells, but the last row has {width}")

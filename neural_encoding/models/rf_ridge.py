@@ -80,7 +80,8 @@ class RfRidge(LinearModel):
 
     def _fit(self, task: Task) -> None:
         taps = [Tap(layer, self.settings.grid) for layer in self._begin(task)]
-        responses = centre_responses(task.targets[task.train].to(self.device))[0]
+        # Voxel by voxel in memory, as `fit_fields` would otherwise copy them.
+        responses = centre_responses(task.targets[task.train].to(self.device))[0].T.contiguous().T
         n_images, n_voxels = responses.shape
         n_features = self.settings.max_features or (16384 if n_images <= 2500 else 2048)
         per_stage = min(2**15 if n_images <= 2500 else 2**14, int(7e8) // (n_voxels * len(taps)))

@@ -139,7 +139,7 @@ class RunFolder:
 def _contents(path: Path) -> set[str]:
     "The names of what could be lost in `path`. A fit that stopped before it kept anything has left nothing."
     old, present = config_if_run(path), {entry.name for entry in path.glob("[!.]*")}
-    is_bare = old and not old.get("finished") and not any(path.glob(".parts/*/*/[!.]*.safetensors"))
+    is_bare = old and not old.get("finished") and not any(path.glob(".parts/**/[!.]*.safetensors"))
     return set() if is_bare and present == {"config.json"} else present
 
 
