@@ -42,7 +42,7 @@ docs: $(VENV)/.dev
 test-install: $(VENV)/.dev
 	scripts/test_install.sh
 
-# About 45 minutes on two cores, and 13 GB of disk.
+# About 70 minutes on two cores, and 13 GB of disk.
 speed: $(VENV)/.dev
 	for name in training_step training_memory inference ridge romp gaussian_fields permutations \
 		prepare_nsd rf_ridge_scale interfaces; do \

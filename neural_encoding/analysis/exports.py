@@ -29,12 +29,14 @@ def _read_result(path: Path, voxels: pd.DataFrame) -> pd.DataFrame:
             raise ValueError(f"{path} has shape {maps.shape}, and must be maps x the run's {len(voxels)} voxels")
         return pd.DataFrame(maps.T).rename(columns=str)
     text = unescaped(read_table(path, ["voxel"])).drop(columns="unnamed: 0", errors="ignore")
+    if text.empty:
+        raise ValueError(f"{path} has no rows below its header")
     keys = ["voxel", "roi"] if "roi" in text else ["voxel"]
     table = numeric_columns(path, text.drop(columns=keys[1:])).join(text[keys[1:]])
     if "voxel" not in table or (table.voxel % 1 != 0).any() or table.duplicated(keys).any():
         raise ValueError(f"{path} needs a `voxel` column of whole numbers, with one row for each voxel of an ROI")
     if len(voxels[keys].drop_duplicates().merge(table[keys])) < len(table):
-        raise ValueError(f"{path} has voxels that this run does not")
+        raise ValueError(f"{path} has voxels that this run does not, going by {' and '.join(keys)}")
     return voxels[keys].merge(table, how="left").drop(columns=keys)
 
 

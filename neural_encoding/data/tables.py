@@ -118,7 +118,7 @@ def _as_numbers(path: PathLike, table: pd.DataFrame) -> NDArray[np.float64]:
         are_thousands = len(commas) < len(filled) and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", c) for c in commas)
         if are_thousands or any("." in cell for cell in filled):
             raise ValueError(f"{path} has numbers like {commas[0]}; save it with points, without thousands separators")
-    return np.array(values, float)
+    return np.array(values, float).reshape(table.shape)
 
 
 def numeric_columns(path: PathLike, table: pd.DataFrame) -> pd.DataFrame:
