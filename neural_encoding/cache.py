@@ -45,7 +45,8 @@ def cache_entries() -> list[Entry]:
     "What the cache holds, the most recently used first."
     entries = []
     for path in (path for part in ("features", "fits") for path in (cache_folder() / part).glob("*")):
-        if name := re.fullmatch(r"(?:\.partial-\w{8}-)?([0-9a-f]{32})(?:-\w{8}\.maps)?", path.name):
+        name = re.fullmatch(r"(?:\.partial-\w{8}-)?([0-9a-f]{32})(-\w{8}\.maps)?", path.name)
+        if name and (name[2] or any(path.glob("*.safetensors"))):
             with suppress(FileNotFoundError):  # another process may be making room
                 size = sum(file.stat().st_size for file in (path.rglob("*") if path.is_dir() else [path]))
                 entries.append(Entry(path.stat().st_mtime, size, path, path.with_name(f"{name[1]}.lock")))

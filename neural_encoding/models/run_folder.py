@@ -99,8 +99,8 @@ class RunFolder:
         except ValueError as error:
             say(f"{error}. Training starts again")
             return None
-        is_mine = notes.get("fingerprint") == self.config["fingerprint"]
-        return Snapshot(tensors, json.loads(notes["history"])) if is_mine else None
+        is_usable = "checksum" in notes and notes.get("fingerprint") == self.config["fingerprint"]
+        return Snapshot(tensors, json.loads(notes["history"])) if is_usable else None
 
     def keep(self, snapshot: Snapshot) -> None:
         "Record an epoch."

@@ -56,10 +56,8 @@ class LinearHead(nn.Module):
         if self.projection is not None:
             maps = product(signed_root(maps).flatten(0, -2), self.projection).unflatten(0, maps.shape[:-1])
         # Large weights are stored in 16 bits, and widened a block at a time.
-        return (
-            torch.cat([product(maps.flatten(1), block.float().T) for block in self.weight.split(256)], dim=1)
-            + self.bias
-        )
+        outputs = [product(maps.flatten(1), block.float().T) for block in self.weight.split(256)]
+        return torch.cat(outputs, dim=1) + self.bias
 
 
 class LinearHeads(nn.ModuleList):
