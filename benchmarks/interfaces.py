@@ -138,7 +138,7 @@ def time_python(*arguments: object) -> tuple[float, float]:
 
 def time_feature(feature: Feature, folder: Path, is_large: bool) -> dict[str, Any]:
     """The slowest way and the quickest, and for the main fits those between. Other large fits are timed once."""
-    ways = ("command, cold", "command, warm", "library, cold", "library, warm")
+    ways = ["command, cold", "command, warm", "library, cold", "library, warm"]
     row: dict[str, Any] = {"work": feature.name} | dict.fromkeys(ways, "")
     if feature.name in ("fit ridge", "fit rf-ridge", "fit atten-rf"):
         chosen = ways[::3] if is_large else ways
