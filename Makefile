@@ -1,4 +1,6 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+# pyenv reads that file too. Without pyenv, the version's own command is the sure way to it.
+PYTHON ?= python$(VERSION)
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(abspath .tools)/bin:$(PATH)
 
@@ -11,7 +13,7 @@ demo: $(VENV)/.installed
 test: export NEURAL_ENCODING_QUIET = 1
 test: lint exports-match
 	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && export NEURAL_ENCODING_CACHE="$$cache" OMP_NUM_THREADS=1 \
-		&& nbdev_test --n_workers 2 && pytest -n 2 --dist loadgroup
+		&& nbdev-test --n-workers 2 && pytest -n 2 --dist loadgroup
 
 lint: $(VENV)/.dev
 	ruff check .
@@ -22,11 +24,11 @@ lint: $(VENV)/.dev
 # nbdev leaves the modules of deleted notebooks behind, so start from an empty package.
 export: $(VENV)/.dev
 	find neural_encoding -name '*.py' -delete
-	nbdev_export
+	nbdev-export
 
 exports-match: $(VENV)/.dev
 	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -r nbs settings.ini pyproject.toml "$$copy" \
-		&& (cd "$$copy" && nbdev_export) && diff -r -x __pycache__ -x py.typed "$$copy/neural_encoding" neural_encoding
+		&& (cd "$$copy" && nbdev-export) && diff -r -x __pycache__ -x py.typed "$$copy/neural_encoding" neural_encoding
 
 lab: $(VENV)/.dev
 	jupyter lab nbs
@@ -34,8 +36,8 @@ lab: $(VENV)/.dev
 # Needs Quarto. Also rewrites README.md from nbs/index.ipynb.
 docs: $(VENV)/.dev
 	rm -rf _proc
-	nbdev_docs
-	nbdev_readme
+	nbdev-docs
+	nbdev-readme
 	perl -pi -e 's{\]\((?=\d_|images/)}{](nbs/}g' README.md
 	python scripts/check_links.py _docs
 
@@ -48,13 +50,16 @@ speed: $(VENV)/.dev
 		prepare_nsd rf_ridge_scale interfaces; do \
 		python benchmarks/$$name.py || exit; done
 
-$(VENV)/bin/pip:
-	$(PYTHON) -m venv $(VENV)
+# An environment of another Python lacks this file, and is made anew.
+$(VENV)/bin/python$(VERSION):
+	@$(PYTHON) -c 'import sys, ensurepip; sys.exit(not sys.version.startswith("$(VERSION)."))' 2>/dev/null || { echo \
+		"Install Python $(VERSION) with venv (python.org, or: pyenv install $(VERSION)), or name it: make PYTHON=/path/to/it" >&2; exit 1; }
+	$(PYTHON) -m venv $(if $(wildcard $(VENV)/pyvenv.cfg),--clear) $(VENV)
 
-$(VENV)/.installed: settings.ini setup.py | $(VENV)/bin/pip
+$(VENV)/.installed: settings.ini setup.py pyproject.toml $(VENV)/bin/python$(VERSION)
 	$(VENV)/bin/pip install -e .
 	touch $@
 
-$(VENV)/.dev: settings.ini setup.py | $(VENV)/bin/pip
+$(VENV)/.dev: settings.ini setup.py pyproject.toml $(VENV)/bin/python$(VERSION)
 	$(VENV)/bin/pip install -e '.[dev]'
 	touch $@ $(VENV)/.installed

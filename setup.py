@@ -1,4 +1,4 @@
-"""Build the package from settings.ini, which nbdev reads too."""
+"""Build the package from settings.ini."""
 
 from configparser import ConfigParser
 from pathlib import Path
@@ -11,17 +11,15 @@ settings = parser["DEFAULT"]
 extras = {name: settings[f"{name}_requirements"].split() for name in ("maps", "sentences")}
 
 setup(
-    name=settings["lib_name"],
     version=settings["version"],
     description=settings["description"],
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     author=settings["author"],
     keywords=settings["keywords"],
-    license="Apache-2.0",
+    license_expression=settings["license"],
     packages=find_packages(include=["neural_encoding*"]),
     package_data={"neural_encoding": ["py.typed"]},
-    python_requires=f">={settings['min_python']}",
     install_requires=settings["requirements"].split(),
     extras_require=extras | {"dev": settings["dev_requirements"].split() + extras["maps"] + extras["sentences"]},
     entry_points={

@@ -26,7 +26,7 @@ def main(n_images: int = 4803, n_features: int = 512, n_voxels: int = 1685) -> N
         theirs = seconds(partial(omp.fit, features[200:], responses[200:]), 3)
         row = {"sparsity": sparsity, "support": support, "ROMP, s": ours, "OMP, s": theirs, "ratio": theirs / ours}
         for name, model in {"ROMP": romp, "OMP": omp}.items():
-            row[f"{name}, held-out r"] = pcc(responses[:200], model.predict(features[:200])).mean()
+            row[f"{name}, held-out r"] = float(pcc(responses[:200], model.predict(features[:200])).mean())
         rows.append(row)
     show(f"{n_images} x {n_features} -> {n_voxels} simulated voxels, {torch.get_num_threads()} threads", rows)
 

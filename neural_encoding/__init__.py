@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/0_basics/00_package.ipynb #c2
+# %% ../nbs/0_basics/00_package.ipynb #8e3c6ed6
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -32,13 +32,14 @@ if TYPE_CHECKING:
     from neural_encoding.models.run import read_run as read_run
     from neural_encoding.models.run import roi_summary as roi_summary
     from neural_encoding.plots.maps import plot_map as plot_map
+    from neural_encoding.progress import NeuralEncodingWarning as NeuralEncodingWarning
     from neural_encoding.report.writing import write_report as write_report
     from neural_encoding.solvers.ridge import Ridge as Ridge
     from neural_encoding.solvers.romp import Romp as Romp
     from neural_encoding.study.folds import cross_validate as cross_validate
     from neural_encoding.study.running import run_study as run_study
 
-# %% ../nbs/0_basics/00_package.ipynb #c5
+# %% ../nbs/0_basics/00_package.ipynb #dc135d8e
 _HOMES = {
     "Dataset": "data.dataset",
     "load_dataset": "data.folder",
@@ -67,6 +68,7 @@ _HOMES = {
     "cross_validate": "study.folds",
     "write_report": "report.writing",
     "plot_map": "plots.maps",
+    "NeuralEncodingWarning": "progress",
 }
 
 

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['main', 'start']
 
-# %% ../nbs/7_interfaces/79_main.ipynb #c2
-import atexit
+# %% ../nbs/7_interfaces/79_main.ipynb #cef61b99
 import gc
 import os
 import pkgutil
@@ -16,8 +15,9 @@ from importlib import import_module
 
 from . import cli
 from .cli.console import app
+from .progress import on_console
 
-# %% ../nbs/7_interfaces/79_main.ipynb #c5
+# %% ../nbs/7_interfaces/79_main.ipynb #4b9edae0
 def _explain(error: Exception) -> str | None:
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "can't allocate memory")):
         return "Out of memory. Try a smaller --batch-size, fewer --rois, or a smaller --set image_size"
@@ -35,7 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         key=lambda command: [*first, name := getattr(command.callback, "__name__", "")].index(name)
     )
     try:
-        app(arguments, prog_name="neural-encoding")
+        with on_console():
+            app(arguments, prog_name="neural-encoding")
     except Exception as error:
         if (message := _explain(error)) is None or os.environ.get("NEURAL_ENCODING_DEBUG"):
             raise
@@ -45,9 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def start() -> None:
     "`main`, in a process of its own."
-    # Walking the million objects that torch and timm import, while they load and at exit, would take over a second.
+    # Walking the million objects that torch and timm import, again and again while they load, is slow.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
     main()
 
 

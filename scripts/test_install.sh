@@ -5,12 +5,13 @@ set -euo pipefail
 repository=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+python=$(python -c "import sys; print(sys.executable)")  # before leaving the reach of .python-version
 cd "$scratch"
 export NEURAL_ENCODING_CACHE="$scratch/cache"
 
 git clone -q "$repository" source
-python3 -m venv plain
-plain/bin/pip wheel -q --no-deps -w dist ./source
+"$python" -m venv plain
+"$python" -m build -q --outdir dist source  # the wheel is built from the sdist
 rm -rf source
 PATH="$scratch/plain/bin" pip install -q --no-compile dist/*.whl
 PATH="$scratch/plain/bin" neural-encoding demo --out from-wheel
@@ -18,7 +19,7 @@ test -s from-wheel/index.html
 test -e plain/lib/*/site-packages/neural_encoding/py.typed
 rm -rf plain
 
-python3 -m venv full
+"$python" -m venv full
 full/bin/pip install -q --no-compile "neural_encoding[maps,sentences] @ git+file://localhost$repository"
 full/bin/neural-encoding demo --out from-git
 test -s from-git/index.html

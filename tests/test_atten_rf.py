@@ -19,13 +19,13 @@ def test_test_captions_reach_scores_only_when_asked_for(small):
     assert 0 <= own.facts["test_top5_teacher_forced"] <= 1
 
 
-def test_uncaptioned_stimuli_learn_from_outside_captions_without_the_test_images(small, folder, capsys):
+def test_uncaptioned_stimuli_learn_from_outside_captions_without_the_test_images(small, folder, caplog):
     name = small.stimuli.image[small.test[0]]
     with (folder / "captions.csv").open("a") as file:
         file.write(f"{name}.png,a zebra\n")
     small.captions = [[] for _ in small.captions]
     model = ne.fit(small, **TINY, captions_from=folder)
-    assert f"Dropped {len(small.test)} of 60" in capsys.readouterr().err
+    assert f"Dropped {len(small.test)} of 60" in caplog.text
     assert "circle" in model.words
     assert "zebra" not in model.words
     assert model.run.history.caption_loss.diff().iloc[-1] < 0
@@ -96,7 +96,7 @@ def test_a_corpus_smaller_than_an_epoch_has_steps(small, tmp_path):
     assert len(ne.fit(small, **TINY, captions_from=corpus).run.history) == 2
 
 
-def test_a_stack_resumes_its_trained_members(small, tmp_path, monkeypatch, capsys):
+def test_a_stack_resumes_its_trained_members(small, tmp_path, monkeypatch, caplog):
     members = [{"model": "atten-rf", **TINY}, "ridge:resnet18:image_size=32"]
     with monkeypatch.context() as patch:
         patch.setattr("neural_encoding.models.stack.mix", lambda *_: 1 / 0)
@@ -105,7 +105,7 @@ def test_a_stack_resumes_its_trained_members(small, tmp_path, monkeypatch, capsy
     with pytest.raises(FileExistsError, match="--overwrite"):
         ne.fit(small, "ridge", out=tmp_path)
     model = ne.fit(small, "stack", members=members, pretrained=False, out=tmp_path)
-    assert "Resuming after epoch 2" in capsys.readouterr().err
+    assert "Resuming after epoch 2" in caplog.text
     np.testing.assert_allclose(
         ne.load_model(tmp_path).predict(small.images[small.test]), model.run.predictions, atol=1e-5
     )

@@ -1,5 +1,6 @@
 """Datasets and runs that earlier releases stored still open, whole. Never write the files in formats/ again."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import neural_encoding as ne
 from neural_encoding.data import storage
 from neural_encoding.models import run
+from neural_encoding.models.registry import MODELS
 
 FORMATS = Path(__file__).with_name("formats")
 
@@ -34,3 +36,39 @@ def test_runs(folder):
 
 def test_the_current_run_format_has_examples():
     assert list(FORMATS.glob(f"run-{run.FORMAT}-*"))
+
+
+@pytest.fixture(scope="module")
+def every_model(tmp_path_factory):
+    """A dataset and tiny runs that commit 2890c75 wrote, each beside an .npz of what its methods returned there.
+
+    The large random weights repeat, so that the archive is small.
+    """
+    shutil.unpack_archive(FORMATS / "every-model-1.tar.xz", folder := tmp_path_factory.mktemp("format-1"))
+    return folder
+
+
+VARIANTS = ["atten-rf-multilayer", "atten-rf-no-rf", "atten-rf-no-attention", "ridge-vit", "captioner"]
+
+
+@pytest.mark.xdist_group("format-1")
+@pytest.mark.parametrize("name", [*MODELS, *VARIANTS])
+def test_every_model_of_format_1(every_model, name):
+    data, model = ne.load_dataset(every_model / "data.h5"), ne.load_model(every_model / name)
+    images, expected = data.images[data.test], dict(np.load(every_model / f"{name}.npz"))
+    if "caption" in expected:
+        assert model.caption(images) == expected["caption"].tolist()
+    if "receptive_fields" in expected:
+        np.testing.assert_allclose(model.receptive_fields(), expected["receptive_fields"], rtol=1e-4, atol=1e-6)
+    if name != "captioner":
+        spread = expected["predict"].std(axis=0).max()
+        np.testing.assert_allclose(model.predict(images), expected["predict"], atol=1e-4 + 1e-3 * spread, rtol=0)
+        np.testing.assert_allclose(ne.evaluate(model, data).mse, model.run.scores.mse, rtol=1e-2)
+
+
+@pytest.mark.xdist_group("format-1")
+def test_folds_of_format_1(every_model):
+    data, pooled = ne.load_dataset(every_model / "data.h5"), ne.read_run(every_model / "folds")
+    held = (pooled.stimuli.fold == 2).to_numpy()
+    found = ne.load_model(every_model / "folds" / "fold-2").predict(data.images[held])
+    np.testing.assert_allclose(found, pooled.predictions[held], atol=0.05)

@@ -1,4 +1,4 @@
-"""The papers' notebooks with a user's own runs in the first cell. `nbdev_test` runs them without."""
+"""The papers' notebooks with a user's own runs in the first cell. `nbdev-test` runs them without."""
 
 import json
 from pathlib import Path

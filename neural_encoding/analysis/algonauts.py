@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_submission', 'challenge_scores', 'score_submission']
 
-# %% ../../nbs/5_analysis/74_algonauts.ipynb #c2
+# %% ../../nbs/5_analysis/74_algonauts.ipynb #16ef00f5
 from collections.abc import Iterable
 from pathlib import Path
 from zipfile import ZipFile
@@ -21,9 +21,9 @@ from ..data.regions import HEMISPHERES
 from ..files import PathLike, atomic_path
 from ..metrics import pcc
 from ..models.model import Model
-from ..progress import say
+from ..progress import warn
 
-# %% ../../nbs/5_analysis/74_algonauts.ipynb #c5
+# %% ../../nbs/5_analysis/74_algonauts.ipynb #c4b3c0aa
 def _entry(subject: int, side: str) -> str:
     return f"subj{subject:02}/{side}_pred_test.npy"
 
@@ -58,7 +58,7 @@ def write_submission(models: Model | Iterable[Model], root: PathLike, path: Path
             _predict_subjects([models] if isinstance(models, Model) else models, Tree(root)).items()
         ):
             if missing := np.isnan(values[0]).sum():
-                say(f"{name}: {missing} of {values.shape[1]} vertices have no prediction, and are 0")
+                warn(f"{name}: {missing} of {values.shape[1]} vertices have no prediction, and are 0")
             with archive.open(name, "w") as file:
                 np.save(file, np.nan_to_num(values))
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['voxel_results', 'export_map']
 
-# %% ../../nbs/5_analysis/73_exports.ipynb #c2
+# %% ../../nbs/5_analysis/73_exports.ipynb #5a6bdaa1
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,7 +20,7 @@ from ..data.positions import Positions
 from ..data.tables import numeric_columns, read_table, unescaped
 from ..files import PathLike, atomic_path
 from ..models.run import Run
-from ..progress import say
+from ..progress import warn
 
 # %% ../../nbs/5_analysis/73_exports.ipynb #c5
 def _read_result(path: Path, voxels: pd.DataFrame) -> pd.DataFrame:
@@ -53,13 +53,13 @@ def voxel_results(run: Run, columns: str | None = None, path: PathLike | None = 
         )
     return table[names]
 
-# %% ../../nbs/5_analysis/73_exports.ipynb #c7
+# %% ../../nbs/5_analysis/73_exports.ipynb #1e2dd6fb
 def _nifti(table: pd.DataFrame, positions: Positions) -> Any:
     from nibabel import Nifti1Image
 
     volume, affine = positions.volume(table), positions.arrays.get("affine")
     if affine is None:
-        say("The data have no affine, so the volume is placed by its indices alone")
+        warn("The data have no affine, so the volume is placed by its indices alone")
     image = Nifti1Image(volume[..., 0] if table.shape[1] == 1 else volume, affine)
     if affine is not None:
         image.set_sform(affine, "mni" if positions.meta.get("space") == "mni" else "aligned")

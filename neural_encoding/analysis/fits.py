@@ -56,7 +56,7 @@ def cached_fit(data: Dataset, model: str, **settings: Any) -> Model:
     with locked(lock := folder.with_suffix(".lock")):
         try:
             fitted = unfitted.fit(data, folder)
-        except (ValueError, FileNotFoundError, FileExistsError):
+        except ValueError, FileNotFoundError, FileExistsError:
             if not folder.exists():
                 raise
             shutil.rmtree(folder)  # a damaged entry; any other cause comes up again

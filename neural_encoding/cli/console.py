@@ -58,7 +58,7 @@ def require_suffix(out: Path, suffix: str) -> None:
         raise ValueError(f"--out must end in {suffix}, got {out}")
 
 
-def print_table(table: "pd.DataFrame", title: str, simulated: bool = False) -> None:
+def print_table(table: pd.DataFrame, title: str, simulated: bool = False) -> None:
     "Print a table with three decimals."
     print(title + " (simulated data)" * simulated)
     print(table.to_string(index=False, float_format="{:.3f}".format, na_rep="-"))

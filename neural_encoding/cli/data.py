@@ -37,7 +37,7 @@ Release = Annotated[str | None, typer.Option(help="1 or 2.")]
 Tr = Annotated[str | None, typer.Option(help="For Release 1: 1 to 5, or by default 34.")]
 
 
-def _prepare(read: Callable[[], "Dataset"], out: Path, stable: str | None, overwrite: bool) -> None:
+def _prepare(read: Callable[[], Dataset], out: Path, stable: str | None, overwrite: bool) -> None:
     from neural_encoding.data.dataset import parse_stable
     from neural_encoding.files import require_free
 
@@ -70,7 +70,7 @@ def folder(
     "Your own images and responses."
     from neural_encoding.data.folder import read_folder
 
-    def read() -> "Dataset":
+    def read() -> Dataset:
         name = int(subject) if subject.isdecimal() else subject
         data = read_folder(source, responses, mask=mask, labels=labels, variable=variable, subject=name)
         return data.select_rois(rois) if rois else data
@@ -140,7 +140,7 @@ def subjects(
     from neural_encoding.data.folder import load_dataset
     from neural_encoding.data.subjects import combine
 
-    def read() -> "Dataset":
+    def read() -> Dataset:
         by_name = {data.meta["name"]: data for data in map(load_dataset, sources)}
         if len(by_name) < len(sources):
             raise ValueError("Subjects are named after their files, so each file needs a name of its own")
@@ -168,7 +168,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Say the size, and stop.
 Mirror = Annotated[str | None, typer.Option(help="Fetch https://HOST/PATH from MIRROR/HOST/PATH instead.")]
 
 
-def _download(plan: Callable[["Download"], None], out: Path, dry_run: bool, mirror: str | None, use: str) -> None:
+def _download(plan: Callable[[Download], None], out: Path, dry_run: bool, mirror: str | None, use: str) -> None:
     from neural_encoding.data.transfer import Download
 
     plan(files := Download(out, mirror))

@@ -22,7 +22,7 @@ RunFolder = Annotated[Path, typer.Argument(help="A folder that `fit` wrote.")]
 ImageFolder = Annotated[Path, typer.Argument(help="A folder of images, or one image.")]
 
 
-def _print_scores(run: "Run") -> None:
+def _print_scores(run: Run) -> None:
     from neural_encoding.models.run import roi_summary
 
     if (top5 := run.config.get("facts", {}).get("test_top5_teacher_forced")) is not None:
@@ -44,7 +44,7 @@ def demo(
     _print_scores(run_demo(out, device, overwrite).run)
     print(f"Pictures: {out / 'attention.png'} and {out / 'receptive_fields.png'}\nReport: {out / 'index.html'}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #c5
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #9b1635aa
 @app.command()
 def fit(
     data: Annotated[Path, typer.Argument(help="A prepared file, or a folder.")],
@@ -67,14 +67,14 @@ def fit(
 ) -> None:
     "Fit a model, score it on the test images, and save it."
     from neural_encoding.models.registry import create_model, model_type
-    from neural_encoding.progress import say
+    from neural_encoding.progress import warn
     from neural_encoding.study.folds import cross_validate
 
     named = {"backbone": backbone, "captions_from": captions_from, "epochs": epochs, "batch_size": batch_size}
     named |= {"captioner": captioner, "seed": seed, "pretrained": False if no_pretrained else None}
     for key in ("captions_from", "epochs", "batch_size", "pretrained"):  # so that one command line serves all models
         if named[key] is not None and key not in model_type(model).settings_type.model_fields:
-            say(f"{model} has no use for {key}")
+            warn(f"{model} has no use for {key}")
             del named[key]
     settings = parse_assignments(set_) | {key: value for key, value in named.items() if value is not None}
     unfitted = create_model(model, settings, device)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_algonauts']
 
-# %% ../../nbs/1_data/27_algonauts.ipynb #c2
+# %% ../../nbs/1_data/27_algonauts.ipynb #2e400fe7
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,7 +24,7 @@ from .nsd import STIMULUS_TABLE, look_up_images
 from .regions import HEMISPHERES, NSD_ROIS, PAPER_ROIS, nsd_masks, on_surface, voxel_table
 from .trials import Responses
 from ..files import PathLike
-from ..progress import say
+from ..progress import warn
 
 # %% ../../nbs/1_data/27_algonauts.ipynb #c5
 _DEFAULT_ROIS = ("V1", "V2", "V3", "hV4", *PAPER_ROIS, "PPA", "RSC")
@@ -80,7 +80,7 @@ def _read_responses(folder: Path, listed: pd.DataFrame, voxels: pd.DataFrame, n_
                 responses[row, places] = image[columns]
     return responses
 
-# %% ../../nbs/1_data/27_algonauts.ipynb #c9
+# %% ../../nbs/1_data/27_algonauts.ipynb #dcc005bc
 def read_algonauts(
     root: PathLike,  # the subject's folder, or any folder above it
     subject: int | str = 1,
@@ -103,7 +103,7 @@ def read_algonauts(
     if released:
         stimuli["split"], test_images = np.where(listed.part == "test", "test", "train"), "the challenge's"
     else:
-        say(f"{folder} has no test_split/test_fmri, so the test set is taken from the training split: {test_images}")
+        warn(f"{folder} has no test_split/test_fmri, so the test set is taken from the training split: {test_images}")
     stimuli, captions = annotate(stimuli, coco)
     return Dataset.from_arrays(
         list(listed.path),

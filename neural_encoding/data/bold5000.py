@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ROI_GROUPS', 'areas_of', 'release_and_tr', 'response_patterns', 'run_list_pattern', 'read_bold5000']
 
-# %% ../../nbs/1_data/26_bold5000.ipynb #c2
+# %% ../../nbs/1_data/26_bold5000.ipynb #0422fef6
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from .dataset import Dataset, match_rois
 from .layout import Tree, provenance, subject_number
 from .tables import read_text
 from ..files import PathLike
-from ..progress import say
+from ..progress import say, warn
 
 # %% ../../nbs/1_data/26_bold5000.ipynb #c5
 ROI_GROUPS = {
@@ -67,7 +67,7 @@ def _read_roi(path: Path, roi: str, release: int, n_trials: int) -> NDArray[Any]
         raise ValueError(f"{roi} in {path} has shape {values.shape}, but the list of images has {n_trials} trials")
     return values
 
-# %% ../../nbs/1_data/26_bold5000.ipynb #c8
+# %% ../../nbs/1_data/26_bold5000.ipynb #7185f84f
 _RUNS = {
     1: [10, 10, 10, 9, 10, 9, 10, 9, 9, 10, 9, 9, 9, 9, 10],
     2: [10, 9, 10, 10, 10, 9, 9, 9, 9, 9, 10, 10, 9, 10, 9],
@@ -97,7 +97,7 @@ def _sessions(tree: Tree, subject: int, names: list[str]) -> NDArray[Any] | None
         return np.array([session for session, _ in listed])
     if len(names) == 37 * sum(_RUNS[subject]):
         return np.repeat(np.arange(1, len(_RUNS[subject]) + 1), 37 * np.array(_RUNS[subject]))
-    say(f"These {len(names)} trials match no known sessions of CSI{subject}, so they are not z-scored")
+    warn(f"These {len(names)} trials match no known sessions of CSI{subject}, so they are not z-scored")
     return None
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_captions', 'coco_id', 'shows_any', 'Corpus']
 
-# %% ../../nbs/1_data/15_captions.ipynb #c2
+# %% ../../nbs/1_data/15_captions.ipynb #21caaa51
 import json
 import re
 from collections import defaultdict
@@ -21,7 +21,7 @@ from PIL import Image, ImageOps
 from .images import Images, as_images, image_files
 from .tables import composed, read_table, read_text
 from ..files import PathLike, digest
-from ..progress import say, track
+from ..progress import say, track, warn
 
 # %% ../../nbs/1_data/15_captions.ipynb #c5
 def _coco_captions(path: Path) -> list[tuple[str, str]]:
@@ -75,7 +75,7 @@ def shows_any(images: Images, others: Images, other_ids: Iterable[int | None]) -
         found[block] |= (_thumbnails(images[block]) @ wanted.T > 0.98).any(axis=(0, 2))
     return found
 
-# %% ../../nbs/1_data/15_captions.ipynb #c8
+# %% ../../nbs/1_data/15_captions.ipynb #091dc7dc
 @dataclass
 class Corpus:
     "Captioned images without responses."
@@ -84,7 +84,7 @@ class Corpus:
     captions: list[list[str]]
 
     @classmethod
-    def read(cls, folder: PathLike) -> "Corpus":
+    def read(cls, folder: PathLike) -> Corpus:
         "The captioned images of a folder with `images/` and a captions file."
         if not Path(folder, "images").is_dir():
             raise FileNotFoundError(f"{folder} must be a folder with images/ and captions.csv or captions.json")
@@ -93,10 +93,10 @@ class Corpus:
         if not files:
             raise ValueError(f"{folder} has no captions.csv or captions.json that names a file in its images/")
         if len(files) < len(captions):
-            say(f"{len(captions) - len(files)} captioned images are not in {Path(folder, 'images')}")
+            warn(f"{len(captions) - len(files)} captioned images are not in {Path(folder, 'images')}")
         return cls(as_images(files), [captions[composed(file.name)] for file in files])
 
-    def without(self, images: Images, stimuli: pd.DataFrame) -> "Corpus":
+    def without(self, images: Images, stimuli: pd.DataFrame) -> Corpus:
         "The corpus less the test `images`, which the rows of `stimuli` describe."
         ids = [*map(coco_id, stimuli.image), *stimuli.get("coco_id", [])]
         kept = np.flatnonzero(~shows_any(self.images, images, ids))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['annotate']
 
-# %% ../../nbs/1_data/23_coco.ipynb #c2
+# %% ../../nbs/1_data/23_coco.ipynb #be3e0446
 import json
 from collections import defaultdict
 from pathlib import Path
@@ -16,7 +16,7 @@ import pandas as pd
 from .arrays import reading
 from .layout import Tree
 from ..files import PathLike
-from ..progress import say
+from ..progress import warn
 
 # %% ../../nbs/1_data/23_coco.ipynb #c5
 def _annotations(path: Path, ids: set[int], fields: list[str]) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def _supercategories(paths: list[Path], ids: set[int]) -> pd.Series:
     totals = objects.groupby(["id", "name"]).area.agg(["size", "sum"]).reset_index()
     return totals.sort_values(["size", "sum"], kind="stable").groupby("id").name.last()
 
-# %% ../../nbs/1_data/23_coco.ipynb #c6
+# %% ../../nbs/1_data/23_coco.ipynb #800df344
 def annotate(stimuli: pd.DataFrame, coco: PathLike | None) -> tuple[pd.DataFrame, list[list[str]] | None]:
     "`stimuli` with a `supercategory` (empty if unknown), and their captions, by `coco_id` from the folder `coco`."
     if coco is None:
@@ -67,9 +67,9 @@ def annotate(stimuli: pd.DataFrame, coco: PathLike | None) -> tuple[pd.DataFrame
     if not (captions := _captions(caption_files, ids)):
         raise ValueError(f"{coco} has no captions_train2017.json or captions_val2017.json that describes these images")
     if len(captions) < len(ids):
-        say(f"{len(ids) - len(captions)} of {len(ids)} COCO images have no caption in {coco}: is a file missing?")
+        warn(f"{len(ids) - len(captions)} of {len(ids)} COCO images have no caption in {coco}: is a file missing?")
     if instance_files:
         stimuli = stimuli.assign(supercategory=stimuli.coco_id.map(_supercategories(instance_files, ids)).fillna(""))
     else:
-        say(f"{coco} has no instances_train2017.json or instances_val2017.json, so there are no supercategories")
+        warn(f"{coco} has no instances_train2017.json or instances_val2017.json, so there are no supercategories")
     return stimuli, [captions.get(number, []) for number in stimuli.coco_id]

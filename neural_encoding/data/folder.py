@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_folder', 'load_dataset', 'open_dataset']
 
-# %% ../../nbs/1_data/17_folder.ipynb #c2
+# %% ../../nbs/1_data/17_folder.ipynb #81821e28
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from .responses import SUFFIXES, read_responses
 from .storage import read_dataset
 from .tables import composed, read_table
 from ..files import PathLike
-from ..progress import say
+from ..progress import warn
 
 # %% ../../nbs/1_data/17_folder.ipynb #c5
 def _read_trials(path: Path) -> pd.DataFrame:
@@ -48,13 +48,13 @@ def _image_paths(folder: Path, names: pd.Series) -> list[Path]:
         )
     return paths
 
-# %% ../../nbs/1_data/17_folder.ipynb #c7
+# %% ../../nbs/1_data/17_folder.ipynb #2eeb7fa9
 def _check_coverage(named: Collection[str], images: pd.Series, what: str) -> None:
     strangers = sorted(set(named) - set(images))
     if strangers and len(strangers) == len(named):
         raise ValueError(f"{what} name no stimulus: they have {strangers[0]!r}, and trials.csv has {images.iloc[0]!r}")
     if strangers:
-        say(f"{what} name {len(strangers)} images that are not in trials.csv, such as {strangers[0]!r}")
+        warn(f"{what} name {len(strangers)} images that are not in trials.csv, such as {strangers[0]!r}")
 
 
 def _supercategories(path: Path, images: pd.Series) -> pd.Series:

@@ -102,7 +102,7 @@ class Images:
         "A digest of each image's bytes."
         return self._digests or self.each(lambda row: digest(self.read(row)))
 
-    def digested(self) -> "Images":
+    def digested(self) -> Images:
         "These images with their digests taken once, now. For one job only: a file may change before the next."
         return Images(self.read, self.names, self.digests())
 

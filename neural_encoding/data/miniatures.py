@@ -179,7 +179,7 @@ def miniature_nsd(
         root, coco, trials, dict(enumerate(scenes.images)), dict(enumerate(scenes.captions)), responses, labels
     )
 
-# %% ../../nbs/1_data/30_miniatures.ipynb #c11
+# %% ../../nbs/1_data/30_miniatures.ipynb #420fa0df
 def miniature_algonauts(
     root: PathLike,
     subject: int = 1,
@@ -199,7 +199,7 @@ def miniature_algonauts(
     for (part, ids), prefix in zip(parts.items(), ["train", "test"]):
         for row, nsd_id in enumerate(ids, 1):
             nsd_ids[name := f"{prefix}-{row:04}_nsd-{nsd_id:05}.png"] = nsd_id
-            scenes.images.picture(nsd_id).save(_place(folder, f"{part}_split/{part}_images/{name}"))
+            scenes.images.picture(int(nsd_id)).save(_place(folder, f"{part}_split/{part}_images/{name}"))
     _write_stimulus_table(root / "nsd_stim_info_merged.csv", np.arange(total) + 100, np.arange(0, total, 5))
 
     responses, labels = {}, {}
@@ -222,7 +222,7 @@ def miniature_algonauts(
     coco = _write_coco(root / "coco", range(100, 100 + total), scenes)
     return Planted(root, coco, trials, images, captions, responses, labels)
 
-# %% ../../nbs/1_data/30_miniatures.ipynb #c14
+# %% ../../nbs/1_data/30_miniatures.ipynb #968ed24f
 def _bold5000_names(n_images: int) -> list[str]:
     "The first third are COCO photographs, with ids from 100."
     forms = ["COCO_train2014_{:012}.jpg", "n01930112_{}.JPEG", "concert{}.jpg"]
@@ -260,7 +260,7 @@ def miniature_bold5000(
     responses = {}
     for roi, size in zip(rois, rng.integers(3, 8, len(rois))):
         for prefix in ("", "TR3 ", "TR34 "):
-            responses[prefix + roi] = _respond(scenes, shown, [size], rng)
+            responses[prefix + roi] = _respond(scenes, shown, [int(size)], rng)
         name = f"{csi}_GLMbetas-TYPED-FITHRF-GLMDENOISE-RR_allses_{misspelt.get(roi, roi)}.npy"
         np.save(_place(root, f"BOLD5000_GLMsingle_ROI_betas/py/{name}"), responses[roi])
     for tr in ("TR3", "TR34"):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HEMISPHERES', 'PAPER_ROIS', 'NSD_ROIS', 'voxel_table', 'in_volume', 'on_surface', 'nsd_masks']
 
-# %% ../../nbs/1_data/21_regions.ipynb #c2
+# %% ../../nbs/1_data/21_regions.ipynb #84c010fd
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
@@ -16,9 +16,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from .trials import Mask
-from ..progress import say
+from ..progress import warn
 
-# %% ../../nbs/1_data/21_regions.ipynb #c5
+# %% ../../nbs/1_data/21_regions.ipynb #51b427b9
 HEMISPHERES = ("lh", "rh")
 
 
@@ -29,7 +29,7 @@ def voxel_table(masks: Mapping[str, Mask]) -> pd.DataFrame:
     if not tables:
         raise ValueError(f"There are no voxels in {empty or 'any ROI'}")
     if empty:
-        say(f"This subject has no voxels in {empty}")
+        warn(f"This subject has no voxels in {empty}")
     return pd.concat(tables, ignore_index=True)
 
 

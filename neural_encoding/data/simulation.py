@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['COLOURS', 'SHAPES', 'simulate']
 
-# %% ../../nbs/1_data/18_simulation.ipynb #c2
+# %% ../../nbs/1_data/18_simulation.ipynb #c7956d65
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -48,7 +48,7 @@ def _draw(scene: list[_Thing], size: int) -> NDArray[np.uint8]:
         ImageDraw.Draw(canvas).polygon((2 * size * corners).ravel().tolist(), fill=COLOURS[thing.colour])
     return np.asarray(canvas.reduce(2))
 
-# %% ../../nbs/1_data/18_simulation.ipynb #c7
+# %% ../../nbs/1_data/18_simulation.ipynb #b51b2d28
 _KINDS = {
     "position": (["anything"], (0.10, 0.14)),
     "colour": (list(COLOURS), (0.14, 0.20)),
@@ -62,7 +62,7 @@ def _plant(roi: str, kind: str, count: int, noise: float, rng: np.random.Generat
         raise ValueError(f"There is no kind of voxel called {kind!r}; choose from {', '.join(_KINDS)}")
     preferences, sizes = _KINDS[kind]
     x, y = rng.uniform(-0.3, 0.3, size=(2, count))
-    truth = {"true_x": x, "true_y": y, "true_size": rng.uniform(*sizes, count)}
+    truth: dict[str, Any] = {"true_x": x, "true_y": y, "true_size": rng.uniform(*sizes, count)}
     truth |= {"true_preference": rng.choice(preferences, count), "true_noise_sd": noise * rng.uniform(0.5, 1.5, count)}
     return pd.DataFrame({"roi": roi, **truth})
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['combine']
 
-# %% ../../nbs/1_data/45_subjects.ipynb #c2
+# %% ../../nbs/1_data/45_subjects.ipynb #561032a5
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,9 +13,9 @@ import pandas as pd
 
 from .dataset import Dataset
 from .images import Images
-from ..progress import say
+from ..progress import warn
 
-# %% ../../nbs/1_data/45_subjects.ipynb #c5
+# %% ../../nbs/1_data/45_subjects.ipynb #8070ab93
 def combine(subjects: Mapping[str, Dataset]) -> Dataset:
     "One dataset from several, by subject name."
     datasets, names = list(subjects.values()), list(subjects)
@@ -35,7 +35,7 @@ def combine(subjects: Mapping[str, Dataset]) -> Dataset:
     every["captions"] = every.captions.where(every.captions.map(bool)).groupby(every.content).transform("first")
     first = every.drop_duplicates("place").reset_index(drop=True)
     if dropped := int((every.is_test & (every.split != "test")).sum()):
-        say(f"Dropped {dropped} training responses to images that another subject is tested on")
+        warn(f"Dropped {dropped} training responses to images that another subject is tested on")
 
     blocks, voxels, n_before = [], [], 0
     for index, (name, data) in enumerate(subjects.items()):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['checksum', 'in_bytes', 'Download']
 
-# %% ../../nbs/1_data/31_transfer.ipynb #c2
+# %% ../../nbs/1_data/31_transfer.ipynb #05573849
 import hashlib
 import json
 import math
@@ -26,7 +26,7 @@ from fsspec.implementations.http import HTTPFileSystem
 from tqdm import tqdm
 
 from ..files import PathLike, atomic_path, locked
-from ..progress import say, track
+from ..progress import track, warn
 
 # %% ../../nbs/1_data/31_transfer.ipynb #c5
 _BLOCK = 2**23
@@ -67,7 +67,7 @@ class _Item:
     remaining: int  # bytes to transfer
     fetch: Callable[[], None]
 
-# %% ../../nbs/1_data/31_transfer.ipynb #c9
+# %% ../../nbs/1_data/31_transfer.ipynb #3ae1b716
 class Download:
     "Files to fetch into `folder`. With a `mirror`, `https://host/path` is fetched from `mirror/host/path`."
 
@@ -163,7 +163,7 @@ class Download:
             raise ValueError("what arrived does not match its checksum, and was discarded")
         begun.replace(target)
         if not md5:
-            say(f"{target.name} has no published checksum, so only its size was verified")
+            warn(f"{target.name} has no published checksum, so only its size was verified")
 
 
 def _extract(archive: ZipFile, member: ZipInfo, target: Path) -> None:

@@ -25,7 +25,7 @@ class Vocabulary:
         self.unknown, self.start, self.end = (self.numbers[word] for word in ("<unk>", "<start>", "<end>"))
 
     @classmethod
-    def of(cls, captions: Iterable[str], min_count: int = 1) -> "Vocabulary":
+    def of(cls, captions: Iterable[str], min_count: int = 1) -> Vocabulary:
         "The words that occur `min_count` times or more in `captions`."
         counts = Counter(word for caption in captions for word in tokenize(caption))
         common = sorted(word for word, count in counts.items() if count >= min_count)

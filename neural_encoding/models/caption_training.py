@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CaptionLearner']
 
-# %% ../../nbs/4_models/52_caption_training.ipynb #c2
+# %% ../../nbs/4_models/52_caption_training.ipynb #4b674110
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -24,10 +24,10 @@ from .earlier_captioner import EarlierCaptioner
 from .features import Features
 from .pools import Pool, plan_epoch
 from .task import Task, batches_of
-from ..progress import say, track
+from ..progress import track, warn
 from ..solvers.training import History, Losses
 
-# %% ../../nbs/4_models/52_caption_training.ipynb #c4
+# %% ../../nbs/4_models/52_caption_training.ipynb #dfc8c916
 class CaptionLearner(CaptioningModel):
     "A model that trains its own captioner, or takes an earlier one."
 
@@ -61,7 +61,7 @@ class CaptionLearner(CaptioningModel):
             )
         self._note_categories(pools)
         if self._earlier:
-            say(f"Using the {self._earlier.architecture} of {self._earlier.path}, which may have seen test images")
+            warn(f"Using the {self._earlier.architecture} of {self._earlier.path}, which may have seen test images")
             self.settings = self.settings.model_copy(update=self._earlier.settings)
             self.facts |= {"architecture": self._earlier.architecture, "captioner_may_have_seen_test_images": True}
         self._build(task.targets.shape[1])
@@ -69,7 +69,7 @@ class CaptionLearner(CaptioningModel):
             self._earlier.copy_into(self.net)
         self.net.captioner.requires_grad_(bool(texts))  # without a captioning loss it would only forget
         if self.settings.tune and not self.backbone.last_stage:
-            say(f"{self.settings.backbone} has no last stage that can be tuned on its own, so it stays frozen")
+            warn(f"{self.settings.backbone} has no last stage that can be tuned on its own, so it stays frozen")
         return pools
 
     def _note_categories(self, pools: list[Pool]) -> None:

@@ -34,7 +34,7 @@ class CaptionerAlone(CaptionLearner):
         no_responses = np.zeros(len(corpus.images))
         return Dataset.from_arrays(corpus.images, no_responses, captions=corpus.captions, meta={"source": "captions"})
 
-    def fit(self, data: Dataset, out: PathLike | None = None, overwrite: bool = False) -> "CaptionerAlone":
+    def fit(self, data: Dataset, out: PathLike | None = None, overwrite: bool = False) -> CaptionerAlone:
         return super().fit(data.select_voxels(np.arange(0)), out, overwrite)
 
     def _fit(self, task: Task) -> History | None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['block_layers', 'CnnRompSettings', 'CnnRomp']
 
-# %% ../../nbs/4_models/61_cnn_romp.ipynb #c2
+# %% ../../nbs/4_models/61_cnn_romp.ipynb #5c984c03
 import re
 from typing import Annotated, Any
 
@@ -27,10 +27,10 @@ from .task import HeldOut, Task
 from ..nets.backbone import Backbone
 from ..nets.extraction import Tap
 from ..nets.linear import LinearHeads
-from ..progress import say, track
+from ..progress import track, warn
 from ..solvers.training import History
 
-# %% ../../nbs/4_models/61_cnn_romp.ipynb #c5
+# %% ../../nbs/4_models/61_cnn_romp.ipynb #632e6ea3
 def block_layers(backbone: Backbone, limit: int = 30) -> list[str]:
     "The stem and the blocks of a backbone, shallow to deep, thinned evenly to `limit`."
     pattern = r"act1|stem|(layer\d|blocks|stages\.\d+|stages\.\d+\.blocks)\.\d+"
@@ -77,7 +77,7 @@ class CnnRomp(CaptionLearner):
         layers = self.facts["layers"] = list(dict.fromkeys(self.settings.layers or block_layers(self.backbone)))
         self.backbone.require_layers(layers)
         if not self._has_words:
-            say("There are no captions, so the encoder is the backbone as it is")
+            warn("There are no captions, so the encoder is the backbone as it is")
         history = self._train_captioner(task, pools) if self.settings.tune and not self._earlier else None
         if not (history or self._earlier):  # a frozen encoder owes nothing to captions, so none were learned
             self.words = Vocabulary.of([]).words

@@ -33,7 +33,7 @@ class EarlierCaptioner:
     words: list[str]
 
     @classmethod
-    def read(cls, path: Path) -> "EarlierCaptioner":
+    def read(cls, path: Path) -> EarlierCaptioner:
         "Open a run folder or a checkpoint file."
         if not path.is_dir():
             encoder, decoder, words = read_public_checkpoint(path)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['pixel_batches', 'weights_digest', 'Features', 'cached_features']
 
-# %% ../../nbs/4_models/40_features.ipynb #c2
+# %% ../../nbs/4_models/40_features.ipynb #ba855615
 import errno
 import os
 import shutil
@@ -26,7 +26,7 @@ from ..data.images import Images
 from ..files import atomic_path, digest, locked
 from ..memory import reusing_memory
 from ..nets.extraction import Extractor
-from ..progress import say, track
+from ..progress import track, warn
 
 # %% ../../nbs/4_models/40_features.ipynb #c4
 def pixel_batches(images: Images, size: int, device: torch.device, description: str) -> Iterator[Tensor]:
@@ -47,7 +47,7 @@ def weights_digest(weights: dict[str, Tensor]) -> str:
 def _raw(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
-# %% ../../nbs/4_models/40_features.ipynb #c6
+# %% ../../nbs/4_models/40_features.ipynb #4e040ebb
 class Features:
     "The cached maps of one tap. Indexing by rows gives an `(n, height, width, channels)` tensor."
 
@@ -72,7 +72,7 @@ def _is_whole(path: Path) -> bool:
         stored = np.memmap(path, np.uint8, "r")
         if zlib.crc32(stored[:-4].data).to_bytes(4) == stored[-4:].tobytes():
             return True
-    say(f"The cache entry {path} is damaged, and will be computed again")
+    warn(f"The cache entry {path} is damaged, and will be computed again")
     return False
 
 

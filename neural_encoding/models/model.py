@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Model', 'part_of', 'evaluate']
 
-# %% ../../nbs/4_models/45_model.ipynb #c2
+# %% ../../nbs/4_models/45_model.ipynb #93e5ab63
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -31,10 +31,10 @@ from .run import FORMAT, Run, read_run, score_table
 from .run_folder import claim, read_weights
 from .settings import Settings
 from .task import HeldOut, Task, Units, marks, pose, require_size
-from ..progress import say
+from ..progress import say, warn
 from ..solvers.training import History
 
-# %% ../../nbs/4_models/45_model.ipynb #c5
+# %% ../../nbs/4_models/45_model.ipynb #1124da2f
 class Model(ABC):
     "An encoding model. After `fit` or `load`, `run` holds its results on the test images."
 
@@ -111,7 +111,7 @@ class Model(ABC):
             stack.enter_context(repeatable(self.device))
             history = self._learn(*pose(data, folder))
             if (error := min((row.get("val_mse", 0) for row in history or []), default=0)) > 2:
-                say(
+                warn(
                     f"Training failed to settle: its best validation error is {error:.3g} times that of each voxel's "
                     "mean. Try a lower learning_rate, or more epochs"
                 )

@@ -26,14 +26,14 @@ class Pool:
     validation: Rows
     categories: list[str] = field(default_factory=list)
 
-    def captioned(self) -> "Pool":
+    def captioned(self) -> Pool:
         "Without the images that have no caption."
         has_caption = np.array([bool(texts) for texts in self.captions])
         learning, validation = (rows[has_caption[rows]] for rows in (self.learning, self.validation))
         return replace(self, learning=learning, validation=validation)
 
     @classmethod
-    def of(cls, corpus: Corpus, categories: dict[str, str]) -> "Pool":
+    def of(cls, corpus: Corpus, categories: dict[str, str]) -> Pool:
         names = [Path(name).name for name in corpus.images.names]
         held_out = choose_tenth(names, "validation")
         validation = np.flatnonzero(held_out)[: min(500, len(held_out) - 1)]

@@ -33,7 +33,7 @@ class _StandIn(dict[Any, Any]):
     state: Any = None
     __hash__ = object.__hash__  # type: ignore[assignment]  # an optimiser's state is keyed by parameters
 
-    def __new__(cls, *args: Any) -> "_StandIn":
+    def __new__(cls, *args: Any) -> _StandIn:
         made = super().__new__(cls)
         made.args = args[:4]
         return made

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunFolder', 'claim', 'read_weights']
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #c2
+# %% ../../nbs/4_models/43_run_folder.ipynb #f43bffc7
 import json
 import shutil
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from ..data.tables import read_text, write_table
 from ..files import PathLike, atomic_path, locked
 from .features import weights_digest
 from .run import Run, config_if_run, undamaged
-from ..progress import say
+from ..progress import say, warn
 from ..solvers.training import Snapshot
 
 # %% ../../nbs/4_models/43_run_folder.ipynb #c5
@@ -72,7 +72,7 @@ def _move_run(source: Path, target: Path) -> None:
         else:
             (target / name).unlink(missing_ok=True)
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #c6
+# %% ../../nbs/4_models/43_run_folder.ipynb #9bf4ed29
 class RunFolder:
     "A folder that `claim` has given to the fit that `config` describes."
 
@@ -85,7 +85,7 @@ class RunFolder:
     def _mark_unfinished(self) -> None:
         _write_json(self.config | {"finished": False}, self._work / "config.json")
 
-    def part(self, name: str) -> "RunFolder":
+    def part(self, name: str) -> RunFolder:
         "Where a member or a fold of this fit works. Those called `fold-N` become folders of the finished run."
         self._mark_unfinished()
         return RunFolder(self._parts / name, self.config)
@@ -97,7 +97,7 @@ class RunFolder:
         try:
             tensors, notes = _read_tensors(path)
         except ValueError as error:
-            say(f"{error}. Training starts again")
+            warn(f"{error}. Training starts again")
             return None
         is_usable = "checksum" in notes and notes.get("fingerprint") == self.config["fingerprint"]
         return Snapshot(tensors, json.loads(notes["history"])) if is_usable else None

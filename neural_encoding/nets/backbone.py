@@ -114,7 +114,7 @@ class Backbone(nn.Module):
         is_plain = not is_transformer and getattr(self.net, "output_fmt", "NCHW") == "NCHW"
         return stages, stages[-1] if in_series and is_plain else None
 
-    def train(self, mode: bool = True) -> "Backbone":
+    def train(self, mode: bool = True) -> Backbone:
         return super().train(False)
 
     def normalise(self, pixels: Tensor) -> Tensor:

@@ -39,12 +39,12 @@ class LinearHead(nn.Module):
         self.weight, self.bias, self.voxels = nn.Buffer(weight.contiguous()), nn.Buffer(bias), nn.Buffer(voxels)
         self.register_buffer("projection", None if projection is None else projection.contiguous())
 
-    def keeping(self, wanted: ArrayLike) -> "LinearHead":
+    def keeping(self, wanted: ArrayLike) -> LinearHead:
         "This head for fewer voxels. `wanted` is a mask over all the model's voxels."
         kept = torch.tensor(wanted, device=self.voxels.device)[self.voxels]
         return LinearHead(self.weight[kept], self.bias[kept], self.voxels[kept], self.projection)
 
-    def summed(self, weights: Tensor) -> "LinearHead":
+    def summed(self, weights: Tensor) -> LinearHead:
         "A head with one output: the sum of this one's under `weights`, which are for all the model's voxels."
         own = weights[self.voxels]
         parts = [some @ block.float() for some, block in zip(own.split(256), self.weight.split(256))]
@@ -64,7 +64,7 @@ class LinearHeads(nn.ModuleList):
     "The sum of one head per tap."
 
     @classmethod
-    def restored(cls, weights: dict[str, Tensor]) -> "LinearHeads":
+    def restored(cls, weights: dict[str, Tensor]) -> LinearHeads:
         "The heads whose `state_dict` is `weights`."
         parts: dict[int, dict[str, Tensor]] = {}
         for key, tensor in weights.items():

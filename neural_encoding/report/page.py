@@ -36,7 +36,7 @@ class Picture:
     description: str
 
     @classmethod
-    def of(cls, figure: Figure, description: str) -> "Picture":
+    def of(cls, figure: Figure, description: str) -> Picture:
         figure.savefig(png := BytesIO(), format="png", dpi=160)
         return cls(b64encode(png.getvalue()).decode(), round(figure.get_figwidth() * 96), description)
 
@@ -46,7 +46,7 @@ class Folded:
     "Blocks that stay hidden until their heading is clicked."
 
     heading: str
-    blocks: Sequence["Block"]
+    blocks: Sequence[Block]
     is_open: bool = False
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Choice', 'Keep', 'Search', 'grid_search']
 
-# %% ../../nbs/3_solvers/35_grid_search.ipynb #c2
+# %% ../../nbs/3_solvers/35_grid_search.ipynb #6b40bddf
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..progress import say
+from ..progress import say, warn
 from .training import History, Snapshot
 
 # %% ../../nbs/3_solvers/35_grid_search.ipynb #c5
@@ -41,7 +41,7 @@ def _keep_trial(keep: Keep, trial: int, earlier: History, winner: dict[str, Tens
     tensors = snapshot.tensors | {f"winner/{name}": tensor for name, tensor in winner.items()}
     keep(Snapshot(tensors, earlier + [{"trial": trial, **row} for row in snapshot.history]))
 
-# %% ../../nbs/3_solvers/35_grid_search.ipynb #c6
+# %% ../../nbs/3_solvers/35_grid_search.ipynb #e0043e1f
 def grid_search(
     net: nn.Module,
     choices: Sequence[Choice],
@@ -68,7 +68,7 @@ def grid_search(
         except FloatingPointError:
             if not history and trial == len(choices) - 1:
                 raise
-            say("This trial diverged, and is passed over")
+            warn("This trial diverged, and is passed over")
             continue
         history = history + [{"trial": trial, **row} for row in rows]
         if _best_trial(history) == trial:

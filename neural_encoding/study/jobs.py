@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['note_failure', 'attempt', 'Job', 'Local', 'Slurm', 'await_earlier_jobs', 'run_fits']
 
-# %% ../../nbs/7_interfaces/83_study_jobs.ipynb #c2
+# %% ../../nbs/7_interfaces/83_study_jobs.ipynb #f2c5fa19
 import os
 import shutil
 import subprocess
@@ -26,11 +26,11 @@ from submitit.core.utils import FailedJobError, environment_variables
 
 from ..files import atomic_path, digest, locked
 from ..models.registry import create_model
-from ..progress import say
+from ..progress import on_console, say
 from .folds import cross_validate
 from .plan import DigestedData, Fit
 
-# %% ../../nbs/7_interfaces/83_study_jobs.ipynb #c5
+# %% ../../nbs/7_interfaces/83_study_jobs.ipynb #0c1550e7
 _KILLED = "Its job was killed during the fit, perhaps for lack of memory or time"
 
 
@@ -43,7 +43,7 @@ def note_failure(fit: Fit, cause: str) -> None:
 def attempt(fit: Fit, device: str | None, open_data: Callable[[Path], DigestedData] = DigestedData) -> None:
     "Run or resume `fit`. What it prints goes to its log, and so does any error."
     note_failure(fit, _KILLED)
-    with fit.log.open("a", buffering=1, encoding="utf-8") as log, redirect_stderr(log):
+    with fit.log.open("a", buffering=1, encoding="utf-8") as log, redirect_stderr(log), on_console():
         try:
             opened, model = open_data(fit.source), create_model(fit.model, fit.settings, device)
             if opened.digest(fit.rois) != fit.data_digest:

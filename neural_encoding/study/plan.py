@@ -71,7 +71,7 @@ class Fit:
 def _succeeds(read: Callable[[Path], object], folder: Path) -> bool:
     try:
         read(folder)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
     return True
 
