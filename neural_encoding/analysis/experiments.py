@@ -6,7 +6,6 @@
 __all__ = ['Target', 'target_columns', 'rank_images', 'Contrast', 'contrast_images']
 
 # %% ../../nbs/5_analysis/70_experiments.ipynb #c2
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,13 +38,13 @@ def _mean_response(predictions: Responses, columns: Rows) -> Responses:
     "Voxels that were never measured have no prediction, and are left out."
     return pd.DataFrame(predictions[:, columns]).mean(axis=1).to_numpy()
 
-# %% ../../nbs/5_analysis/70_experiments.ipynb #c8
+# %% ../../nbs/5_analysis/70_experiments.ipynb #86d34a15
 def rank_images(model: Model, images: Any, target: Target = None) -> pd.DataFrame:
     "The `rank`, name (`image`), `row` in `images` and predicted `response` of each image, the strongest first."
     images, columns = as_images(images), target_columns(model.run.voxels, target)
     starts = range(0, max(len(images), 1), 1024)  # so that memory does not grow with images x voxels
     responses = np.concatenate([_mean_response(model.predict(images[s : s + 1024]), columns) for s in starts])
-    table = pd.DataFrame({"image": [Path(name).name for name in images.names], "response": responses})
+    table = pd.DataFrame({"image": images.short_names, "response": responses})
     table = table.reset_index(names="row").sort_values("response", ascending=False, kind="stable", ignore_index=True)
     return table.assign(rank=table.index + 1)[["rank", "image", "row", "response"]]
 

@@ -17,9 +17,9 @@ from .study import Folds
 if TYPE_CHECKING:
     from neural_encoding.models.run import Run
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #c4
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #226ed8dc
 RunFolder = Annotated[Path, typer.Argument(help="A folder that `fit` wrote.")]
-ImageFolder = Annotated[Path, typer.Argument(help="A folder of images, or one image.")]
+ImageFolder = Annotated[Path, typer.Argument(help="A folder of images, read with its subfolders, or one image.")]
 
 
 def _print_scores(run: Run) -> None:
@@ -86,7 +86,7 @@ def fit(
         _print_scores(cross_validate(unfitted, dataset, folds, out, overwrite))
     print(f"Saved in {out}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #c6
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #7e7cccb4
 @app.command()
 def predict(
     run: RunFolder,
@@ -99,21 +99,21 @@ def predict(
     import numpy as np
     import pandas as pd
 
-    from neural_encoding.data.images import as_images
+    from neural_encoding.data.images import images_at
     from neural_encoding.data.tables import write_table
     from neural_encoding.files import atomic_path, require_free
     from neural_encoding.models.registry import load_model
 
     require_suffix(out, ".npy")
-    names_file, pictures = out.with_suffix(".images.csv"), as_images(images)
+    names_file, pictures = out.with_suffix(".images.csv"), images_at(images)
     require_free(out, overwrite)
     require_free(names_file, overwrite)
     with atomic_path(out, overwrite) as partial, partial.open("wb") as file:
         np.save(file, predictions := load_model(run, device).predict(pictures))
-        write_table(pd.DataFrame({"image": [Path(name).name for name in pictures.names]}), names_file, overwrite)
+        write_table(pd.DataFrame({"image": pictures.short_names}), names_file, overwrite)
     print(f"Saved {len(predictions)} images x {predictions.shape[1]} voxels in {out}, and their names in {names_file}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #c7
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #d8b98a6d
 @app.command()
 def caption(
     run: RunFolder,
@@ -122,12 +122,12 @@ def caption(
     device: Device = None,
 ) -> None:
     "Print each image's name, a tab, and the model's caption."
-    from neural_encoding.data.images import as_images
+    from neural_encoding.data.images import images_at
     from neural_encoding.models.captioning import CaptioningModel
     from neural_encoding.models.registry import load_model
 
-    pictures, model = as_images(images), load_model(run, device)
+    pictures, model = images_at(images), load_model(run, device)
     if not isinstance(model, CaptioningModel):
         raise ValueError(f"{run} is a run of {model.name}, which has no captioner")
-    for name, text in zip(pictures.names, model.caption(pictures, beam)):
-        print(f"{Path(name).name}\t{text}")
+    for name, text in zip(pictures.short_names, model.caption(pictures, beam)):
+        print(f"{name}\t{text}")

@@ -5,42 +5,27 @@
 # %% auto #0
 __all__ = ['UNLABELLED', 'parse_stable', 'match_rois', 'Dataset']
 
-# %% ../../nbs/1_data/13_dataset.ipynb #c2
+# %% ../../nbs/1_data/13_dataset.ipynb #7c1f7c02
 import json
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from .images import Images, as_images
+from .images import Images, as_images, images_at
+from .pairing import find_names, named_trials, require_plain_order, trial_matrix
 from .regions import PAPER_ROIS
 from .stability import stability
 from .trials import Responses, Rows, choose_tenth, summarise_repeats, zscore_sessions
 from ..files import PathLike, digest
-from ..memory import voxel_blocks
+from ..progress import warn
 
-# %% ../../nbs/1_data/13_dataset.ipynb #c5
+# %% ../../nbs/1_data/13_dataset.ipynb #75407e4b
 UNLABELLED = "other"
-
-
-def _checked_responses(responses: ArrayLike, n_trials: int, copy: bool) -> Responses:
-    if np.asarray(responses).dtype.kind not in "biuf":
-        raise ValueError(f"Responses must be real numbers, got {np.asarray(responses).dtype}")
-    values = np.array(responses, np.float32, order="C", copy=copy or None)
-    values = values[:, None] if values.ndim == 1 else values
-    if values.ndim != 2 or not values.size:
-        raise ValueError(f"Responses must be trials x voxels, got shape {values.shape}")
-    if len(values) != n_trials:
-        hint = "; they look transposed, and must be trials x voxels" if values.shape[1] == n_trials else ""
-        raise ValueError(f"There are {n_trials} trials but {len(values)} rows of responses{hint}")
-    if any(np.isinf(values[:, block]).any() for block in voxel_blocks(values.shape[1], len(values), 2**21)):
-        trial, voxel = np.argwhere(np.isinf(values))[0]
-        raise ValueError(f"The response at row {trial}, column {voxel} is infinite; use NaN for missing values")
-    return values
 
 
 def _one_each(values: Any, count: int, what: str, of: str) -> Any:
@@ -56,6 +41,49 @@ def _table(given: pd.DataFrame | None, count: int, of: str, **columns: Sequence[
     return table.assign(**{name: _one_each(values, count, f"values of {name}", of) for name, values in named.items()})
 
 
+def _paired(
+    source: Any, responses: Any, shown: Any, names: Any, trials: pd.DataFrame | None, has_lists: bool
+) -> tuple[Images, Any, NDArray[Any]]:
+    "The images, the responses, and the image of each trial. `has_lists`: more is given in the order of the images."
+    is_folder = isinstance(source, str | os.PathLike)
+    images = images_at(source) if is_folder else as_images(source)
+    if (
+        is_folder
+        and names is not None
+        and sorted(rows := find_names(names, images.short_names)) == [*range(len(images))]
+    ):
+        images, is_folder = images[rows], False
+    elif names is None:
+        names = [] if images.names == list(map(str, range(len(images)))) else images.short_names
+    responses, named = named_trials(responses, trials if shown is None else None, list(names))
+    if is_folder and (named is None or has_lists):
+        require_plain_order(images, source)
+    if shown is None:
+        shown = np.arange(len(images)) if named is None else named
+    elif named is not None and not np.array_equal(shown, named):
+        raise ValueError("The rows of the responses are named after other images than `shown` gives; leave it out")
+    return images, responses, np.asarray(shown)
+
+
+def _trial_table(given: pd.DataFrame | None, shown: Rows, sessions: ArrayLike | None) -> pd.DataFrame:
+    table = _table(given, len(shown), "trials").rename(columns=str)
+    if table.columns.has_duplicates:
+        raise ValueError(f"Two columns of the trials are called {table.columns[table.columns.duplicated()][0]}")
+    ours = {"stimulus": shown}
+    if (sessions := table.get("session") if sessions is None else sessions) is not None:
+        ours["session"] = _one_each(np.asarray(sessions), len(shown), "sessions", "trials")
+        if (unknown := pd.isna(ours["session"])).any():
+            raise ValueError(f"The trial in row {unknown.argmax()} has no session")
+    for name in table.columns.intersection(list(ours)):
+        if (column := table.pop(name)).astype(str).tolist() != ours[name].astype(str).tolist():
+            spare = f"given_{name}"
+            while spare in table:
+                spare = f"given_{spare}"
+            table[spare] = column
+            warn(f"The trials' column {name} is kept as {spare}, since a Dataset has its own use for that name")
+    return pd.concat([pd.DataFrame(ours), table], axis=1)
+
+# %% ../../nbs/1_data/13_dataset.ipynb #2672198b
 def _stimulus_table(table: pd.DataFrame, contents: Sequence[object]) -> pd.DataFrame:
     if table.image.duplicated().any():
         raise ValueError(f"Two images are called {table.image[table.image.duplicated()].iloc[0]}")
@@ -89,7 +117,7 @@ def _voxel_table(table: pd.DataFrame) -> pd.DataFrame:
         table["voxel"] = np.arange(len(table))
     return table[["voxel", "roi", *table.columns.drop(["voxel", "roi"])]]
 
-
+# %% ../../nbs/1_data/13_dataset.ipynb #28304280
 def _counts(voxels: pd.DataFrame) -> dict[str, int]:
     return voxels.groupby("roi", sort=False).size().to_dict()
 
@@ -125,7 +153,7 @@ def match_rois(wanted: str | Iterable[str], known: Iterable[str]) -> list[str]:
         raise ValueError(f"There is no ROI called {', '.join(map(repr, missing))}; choose from {', '.join(known)}")
     return list(dict.fromkeys(map(str, matches.values())))
 
-# %% ../../nbs/1_data/13_dataset.ipynb #c6
+# %% ../../nbs/1_data/13_dataset.ipynb #b7723837
 @dataclass(eq=False, repr=False)
 class Dataset:
     "The images shown to one subject, and the responses to them."
@@ -144,7 +172,7 @@ class Dataset:
     def from_arrays(
         cls,
         images: Any,  # an `(n_images, height, width, 3)` array, or anything that `as_images` takes
-        responses: ArrayLike,  # `(n_trials, n_voxels)`; one trial per image unless `shown` is given
+        responses: Any,  # `(n_trials, n_voxels)`; one trial per image, unless `shown` or a table's index says otherwise
         *,
         shown: ArrayLike | None = None,  # the 0-based image of each trial
         sessions: ArrayLike | None = None,  # the session of each trial; each is z-scored
@@ -154,22 +182,25 @@ class Dataset:
         rois: Sequence[str] | None = None,  # an ROI per voxel
         stimuli: pd.DataFrame | None = None,  # more columns per image
         voxels: pd.DataFrame | None = None,  # more columns per voxel
+        trials: pd.DataFrame | None = None,  # more columns per trial; `image` and `session` act as such
         meta: dict[str, Any] | None = None,
         arrays: dict[str, NDArray[Any]] | None = None,
         copy: bool = True,  # False lets the Dataset keep, and z-score, a float32 `responses` in place
     ) -> Self:
         "Check the parts against each other, z-score sessions, average repeats and estimate noise ceilings."
-        images = as_images(images)
-        n_images = len(images)
-        shown = np.arange(n_images) if shown is None else np.asarray(shown)
-        values = _checked_responses(responses, len(shown), copy)
+        names = stimuli.get("image") if names is None and stimuli is not None else names
+        has_lists = any(given is not None for given in (names, split, captions, stimuli))
+        images, responses, shown = _paired(images, responses, shown, names, trials, has_lists)
+        n_voxels = next((len(given) for given in (rois, voxels) if given is not None), None)
+        n_images, values = len(images), trial_matrix(responses, len(shown), n_voxels, copy)
         if shown.dtype.kind not in "iu" or not np.array_equal(np.unique(shown), np.arange(n_images)):
             raise ValueError(f"`shown` must hold each whole number from 0 to {n_images - 1}, and no other")
-        trials = pd.DataFrame({"stimulus": shown.astype(np.intp)})
+        trials = _trial_table(trials, shown.astype(np.intp), sessions)
 
         stimuli = _table(stimuli, n_images, "images", image=names, split=split)
         if "image" not in stimuli:
-            stimuli.insert(0, "image", [Path(name).name for name in images.names])
+            stimuli.insert(0, "image", images.short_names)
+        images = images.called(stimuli.image)
         meta = {"source": "arrays"} | (meta or {})
         may_hold_copies = meta["source"] in ("arrays", "folder")
         contents = images.digests() if may_hold_copies else range(n_images)
@@ -179,8 +210,7 @@ class Dataset:
         captions = _one_each([[]] * n_images if captions is None else captions, n_images, "captions", "images")
         texts = [[texts] if isinstance(texts, str) else list(texts) for texts in captions]
 
-        if sessions is not None:
-            trials["session"] = _one_each(np.asarray(sessions), len(shown), "sessions", "trials")
+        if "session" in trials:
             zscore_sessions(values, trials.session, ~is_test[shown])
         means, ceilings = summarise_repeats(values, trials.stimulus.to_numpy(), is_test)
         if "noise_ceiling" not in voxels:

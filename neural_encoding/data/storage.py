@@ -53,7 +53,7 @@ def write_dataset(data: Dataset, path: PathLike, overwrite: bool = False) -> Non
             for row, encoded in enumerate(_checked(data.images[start : start + 64]), start):
                 stored[row] = np.frombuffer(encoded, np.uint8)
 
-# %% ../../nbs/1_data/14_storage.ipynb #c7
+# %% ../../nbs/1_data/14_storage.ipynb #296e4e71
 def _read_columns(group: h5py.Group) -> pd.DataFrame:
     columns = {name: group[str(place)] for place, name in enumerate(json.loads(group.attrs["columns"]))}
     return pd.DataFrame({name: (c.asstr() if c.dtype == object else c)[:] for name, c in columns.items()})
@@ -64,7 +64,9 @@ def _read(file: h5py.File, path: Path) -> Dataset:
     stored, single = file["images"], file["trial_responses"]
     offset = single.id.get_offset()  # None if someone has repacked the file with compression
     return Dataset(
-        Images(lambda row: stored[row].tobytes(), [f"{name} in {path}" for name in stimuli.image]),
+        Images(lambda row: stored[row].tobytes(), [f"{name} in {path}" for name in stimuli.image]).called(
+            stimuli.image
+        ),
         file["responses"][:],
         stimuli,
         voxels,
