@@ -1662,6 +1662,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'neural_encoding/nets/readout.py'),
                                               'neural_encoding.nets.readout.FieldReadout.forward': ( '2_nets/readout.html#fieldreadout.forward',
                                                                                                      'neural_encoding/nets/readout.py'),
+                                              'neural_encoding.nets.readout.FieldReadout.keep_alive': ( '2_nets/readout.html#fieldreadout.keep_alive',
+                                                                                                        'neural_encoding/nets/readout.py'),
                                               'neural_encoding.nets.readout.FieldReadout.squared_error': ( '2_nets/readout.html#fieldreadout.squared_error',
                                                                                                            'neural_encoding/nets/readout.py'),
                                               'neural_encoding.nets.readout._Inputs': ( '2_nets/readout.html#_inputs',

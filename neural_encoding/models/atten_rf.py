@@ -78,7 +78,7 @@ class AttenRFSettings(CaptionSettings):
             raise ValueError("multitask and earlier_layers need receptive_field")
         return self
 
-# %% ../../nbs/4_models/54_atten_rf.ipynb #c6
+# %% ../../nbs/4_models/54_atten_rf.ipynb #58498db6
 _COCO_SUPERCATEGORIES = (
     *("person", "vehicle", "outdoor", "animal", "accessory", "sports"),
     *("kitchen", "food", "furniture", "electronic", "appliance", "indoor"),
@@ -160,6 +160,7 @@ class AttenRF(CaptionLearner):
                 labels = [numbers.get(pool.categories[row], -1) for pool, rows in zip(pools, step) for row in rows]
                 targets, categories = task.targets[step[0]].to(self.device), torch.tensor(labels, device=self.device)
                 yield self.net.losses(maps, captions, targets, [layer[step[0]] for layer in earlier], categories)
+                self.net.readout.keep_alive()
 
         def validate() -> dict[str, float]:
             predictions, attention = self._attend_rows(task.images, task.validation)

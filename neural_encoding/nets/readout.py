@@ -83,7 +83,7 @@ def _sweep(
             )
     return predictions, grads._replace(weight=weight_grads.sum(dim=0))
 
-# %% ../../nbs/2_nets/28_readout.ipynb #c9
+# %% ../../nbs/2_nets/28_readout.ipynb #0ebaeda4
 class _Predict(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pooling: Tensor | None, compress: bool, *inputs: Tensor) -> Tensor:
@@ -130,6 +130,11 @@ class FieldReadout(nn.Module):
     def forward(self, maps: Tensor, attention: Tensor, pooling: Tensor | None = None) -> Tensor:
         "`(n_images, n_voxels)` predictions from `maps`, which `pooling` (if any) brings to the grid."
         return _Predict.apply(pooling, True, maps, attention, self.fields, self.weight) + self.bias
+
+    @torch.no_grad()
+    def keep_alive(self) -> None:
+        "After a step, lift any field whose mean has fallen under 0.5."
+        self.fields += (0.5 - self.fields.mean(dim=1, keepdim=True)).clamp(min=0)
 
     def squared_error(self, maps: Tensor, attention: Tensor, pooling: Tensor | None, targets: Tensor) -> Tensor:
         "Equation 10, averaged over the `targets` that are not NaN."
