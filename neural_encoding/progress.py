@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['logger', 'say', 'NeuralEncodingWarning', 'warn', 'on_console', 'track']
 
-# %% ../nbs/0_basics/02_progress.ipynb #f8e205ef
+# %% ../nbs/0_basics/02_progress.ipynb #f2297b2e
 import logging
 import os
 import sys
@@ -14,9 +14,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import resources
 
-from tqdm import tqdm
+from tqdm.std import TqdmDefaultWriteLock, tqdm
 
-# %% ../nbs/0_basics/02_progress.ipynb #dbc8d118
+# %% ../nbs/0_basics/02_progress.ipynb #60613274
 logger = logging.getLogger("neural_encoding")
 
 
@@ -24,10 +24,15 @@ def _quiet() -> bool:
     return os.environ.get("NEURAL_ENCODING_QUIET", "") not in ("", "0")
 
 
+class _Bar(tqdm):
+    # tqdm's whole lock includes a semaphore, which starts a helper process and fixes multiprocessing's start method.
+    _lock = TqdmDefaultWriteLock.th_lock
+
+
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not (_quiet() or (logger.propagate and logging.root.handlers)):
-            tqdm.write(record.getMessage(), file=sys.stderr)  # which breaks no bar
+            _Bar.write(record.getMessage(), file=sys.stderr)  # which breaks no bar
 
 
 logger.setLevel(logger.level or logging.INFO)
@@ -39,7 +44,7 @@ def say(message: str) -> None:
     "Tell the user what is being done."
     logger.info("%s", message)
 
-# %% ../nbs/0_basics/02_progress.ipynb #b4b05100
+# %% ../nbs/0_basics/02_progress.ipynb #4e2544ef
 class NeuralEncodingWarning(UserWarning):
     "The work goes on, but perhaps not as the user meant."
 
@@ -56,14 +61,14 @@ def on_console() -> Iterator[None]:
     propagated, logger.propagate = logger.propagate, False
     try:
         with warnings.catch_warnings(action="always", category=NeuralEncodingWarning):
-            warnings.showwarning = lambda message, *_, **__: tqdm.write(f"Warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: _Bar.write(f"Warning: {message}", file=sys.stderr)
             yield
     finally:
         logger.propagate = propagated
 
-# %% ../nbs/0_basics/02_progress.ipynb #7097b1a4
+# %% ../nbs/0_basics/02_progress.ipynb #f718b8af
 def track[Item](items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
     "Iterate over `items` behind a bar, if they take long enough to need one."
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     # Nested bars share one line, since Jupyter cannot move up to redraw another.
-    return tqdm(items, description, total, leave=False, delay=0.5, position=0, disable=_quiet() or not watched)
+    return _Bar(items, description, total, leave=False, delay=0.5, position=0, disable=_quiet() or not watched)
