@@ -16,7 +16,7 @@ import neural_encoding
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/7_interfaces/70_console.ipynb #c5
+# %% ../../nbs/7_interfaces/70_console.ipynb #d9e83a34
 app = typer.Typer(
     help="Predict how visual cortex responds to an image.",
     no_args_is_help=True,
@@ -39,7 +39,7 @@ def _options(
 
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is at --out.")]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default CUDA, if present.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default a card, if one works.")]
 Rois = Annotated[str | None, typer.Option(help="Only these ROIs, joined by commas.")]
 
 
