@@ -4,8 +4,11 @@ import hashlib
 import io
 import json
 import threading
+import time
 import zipfile
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl
 
 import numpy as np
 import pytest
@@ -26,11 +29,25 @@ def etag(content):
     return f"{hashlib.md5(b''.join(parts)).hexdigest()}-{len(parts)}" if len(parts) > 1 else parts[0].hex()
 
 
+def figshare(url, files):
+    """An article's record has ten of its files, and its list of files comes in pages."""
+    address, _, query = url.partition("?")
+    asked = {"page": 1, "page_size": 10} | {key: int(value) for key, value in parse_qsl(query)}
+    page = files[(asked["page"] - 1) * asked["page_size"] :][: asked["page_size"]]
+    answers = {downloads.BOLD5000_RELEASE_2: {"files": files[:10]}, f"{downloads.BOLD5000_RELEASE_2}/files": page}
+    return json.dumps(answers[address]).encode() if address in answers else None
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         host, name = self.server, self.path.removesuffix("?partNumber=1")
         host.asked.append(name)
-        if (content := host.files.get(f"https:/{name}")) is None:
+        if refusal := host.refuse(self):
+            self.send_response(refusal[0])
+            for header, value in {"Content-Length": 0, **refusal[1]}.items():
+                self.send_header(header, value)
+            return self.end_headers()
+        if (content := host.files.get(f"https:/{name}") or figshare(f"https:/{name}", host.article)) is None:
             return self.send_error(404)
         first, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")
         end = PART if name != self.path else int(last or len(content)) + 1
@@ -57,6 +74,7 @@ def host(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.asked, server.sent, server.tamper = {}, [], {}, lambda name, first, body: body
+    server.article, server.refuse = [], lambda request: None
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
     server.shutdown()
@@ -132,6 +150,34 @@ def test_a_damaged_file_is_discarded(download, host, nsd, tmp_path, victim):
     assert not list((tmp_path / "got").rglob(f"*{victim}"))
 
 
+@pytest.mark.parametrize("status", [429, 502, 503, 504])
+def test_a_busy_host_is_asked_again(download, host, nsd, tmp_path, status):
+    seen = set()
+
+    def twice_each(request):
+        for turn in (1, 2):
+            if (key := (request.command, request.path, request.headers["Range"], turn)) not in seen:
+                seen.add(key)
+                return status, {"Retry-After": "0" if turn == 1 else formatdate(0, usegmt=True)}
+
+    host.refuse = twice_each
+    download(*NSD, "--accept-terms")
+    assert len(got := files_in(tmp_path / "got")) == 15
+    assert got.items() <= files_in(nsd.root).items()
+
+
+def test_retry_after_is_obeyed_and_patience_ends(download, host, nsd, monkeypatch):
+    monkeypatch.setattr(transfer, "_PAUSES", [0, 0])
+    times = []
+    host.refuse = lambda request: times.append(time.monotonic()) or (503, {"Retry-After": 1} if len(times) == 1 else {})
+    download(*NSD, "--accept-terms", fails="Service Unavailable")
+    assert times[1] - times[0] > 0.99
+    assert len(times) == 6  # three times for the size with HEAD, and three with GET
+
+    host.refuse = lambda request: (429, {"Retry-After": 86400})
+    assert "asking again" not in download(*NSD, "--accept-terms", fails="Too Many Requests")
+
+
 def test_a_missing_file_and_a_users_own_file_stop_it(download, nsd, tmp_path):
     download("nsd", "--subject", 2, "--accept-terms", fails="betas_session05.nii.gz: Not Found")
     (own := tmp_path / "got/nsddata/experiments/nsd/nsd_expdesign.mat").parent.mkdir(parents=True)
@@ -157,7 +203,8 @@ def test_bold5000_takes_one_subject_out_of_the_archives(download, host, tmp_path
         for name, content in release_2.items()
     ]
     host.files |= {entry["download_url"]: release_2[entry["name"]] for entry in listing}
-    host.files[downloads.BOLD5000_RELEASE_2] = json.dumps({"files": listing}).encode()
+    others = [{"name": f"session{number}.nii.gz"} for number in range(230)]
+    host.article = [*others[:120], listing[0], *others[120:], listing[1]]
     host.files[downloads.BOLD5000_RELEASE_1] = zipped(files_in(root / "ROIs", root))
     host.files[downloads.BOLD5000_STIMULI] = zipped(files_in(root / "BOLD5000_Stimuli", root))
 

@@ -6,11 +6,13 @@
 __all__ = ['NSD', 'COCO', 'BOLD5000_RELEASE_1', 'BOLD5000_RELEASE_2', 'BOLD5000_STIMULI', 'V4_IMAGES', 'V4_RESPONSES',
            'nsd_files', 'plan_nsd', 'plan_bold5000', 'plan_coco', 'plan_captioned_images', 'plan_v4']
 
-# %% ../../nbs/1_data/32_downloads.ipynb #c2
+# %% ../../nbs/1_data/32_downloads.ipynb #9d00ae11
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatch
+from itertools import count
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -75,7 +77,17 @@ def plan_nsd(download: Download, paths: Iterable[Path], accepted_terms: bool) ->
     for path in paths:
         download.add_file(f"{NSD}/{path.as_posix()}", path, on_s3=True)
 
-# %% ../../nbs/1_data/32_downloads.ipynb #c13
+# %% ../../nbs/1_data/32_downloads.ipynb #63bf9a98
+def _figshare_files(download: Download, article: str) -> dict[str, Any]:
+    files: dict[str, Any] = {}
+    for page in count(1):
+        listed = {file["name"]: file for file in download.read_json(f"{article}/files?page={page}&page_size=100")}
+        if listed.keys() <= files.keys():  # past the end, or a mirror that has one page for all
+            break
+        files |= listed
+    return files
+
+
 def plan_bold5000(
     download: Download,
     subject: int | str = 1,
@@ -98,7 +110,7 @@ def plan_bold5000(
         wanted.append([f"CSI0{subject}_stim_lists.txt"])
         download.add_members(BOLD5000_RELEASE_1, responses)
     else:
-        files = {file["name"]: file for file in download.read_json(BOLD5000_RELEASE_2).get("files", [])}
+        files = _figshare_files(download, BOLD5000_RELEASE_2)
         archive, trials = "BOLD5000_GLMsingle_ROI_betas.zip", f"CSI{subject}_imgnames.txt"
         if missing := {archive, trials} - set(files):
             raise FileNotFoundError(f"{BOLD5000_RELEASE_2} lists no {min(missing)}")

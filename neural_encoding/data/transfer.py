@@ -5,28 +5,31 @@
 # %% auto #0
 __all__ = ['checksum', 'in_bytes', 'Download']
 
-# %% ../../nbs/1_data/31_transfer.ipynb #05573849
+# %% ../../nbs/1_data/31_transfer.ipynb #13624b50
+import asyncio
 import hashlib
 import json
 import math
 import re
 import shutil
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from io import BufferedIOBase
 from pathlib import Path, PurePosixPath
 from typing import Any
 from zipfile import BadZipFile, ZipFile, ZipInfo
 
-from aiohttp import ClientError
+from aiohttp import ClientError, ClientHandlerType, ClientRequest, ClientResponse, ClientTimeout
 from fsspec.implementations.http import HTTPFileSystem
 from tqdm import tqdm
 
 from ..files import PathLike, atomic_path, locked
-from ..progress import track, warn
+from ..progress import say, track, warn
 
 # %% ../../nbs/1_data/31_transfer.ipynb #c5
 _BLOCK = 2**23
@@ -45,6 +48,27 @@ def in_bytes(size: int) -> str:
     "Such as `39.6 GB`."
     number = tqdm.format_sizeof(size)
     return re.sub(r"([a-zA-Z]?)$", r" \1B", number, count=1)
+
+# %% ../../nbs/1_data/31_transfer.ipynb #80d81dae
+_PAUSES, _LONGEST_PAUSE = (1, 2, 4, 8, 16), 300
+
+
+def _seconds(retry_after: str) -> float | None:
+    if retry_after.isdecimal():
+        return int(retry_after)
+    return max(0, mktime_tz(date) - time.time()) if (date := parsedate_tz(retry_after)) else None
+
+
+async def _retry(request: ClientRequest, send: ClientHandlerType) -> ClientResponse:
+    for usual in _PAUSES:
+        response = await send(request)
+        pause = usual if (asked := _seconds(response.headers.get("Retry-After", ""))) is None else asked
+        if response.status not in (429, 502, 503, 504) or pause > _LONGEST_PAUSE:
+            return response
+        response.release()
+        say(f"{request.url.host} is busy ({response.status}); asking again in {pause:.0f} s")
+        await asyncio.sleep(pause)
+    return await send(request)
 
 # %% ../../nbs/1_data/31_transfer.ipynb #c7
 @contextmanager
@@ -67,13 +91,15 @@ class _Item:
     remaining: int  # bytes to transfer
     fetch: Callable[[], None]
 
-# %% ../../nbs/1_data/31_transfer.ipynb #3ae1b716
+# %% ../../nbs/1_data/31_transfer.ipynb #c64287b3
 class Download:
     "Files to fetch into `folder`. With a `mirror`, `https://host/path` is fetched from `mirror/host/path`."
 
     def __init__(self, folder: PathLike, mirror: str | None = None) -> None:
         self.folder, self._mirror = Path(folder), mirror
-        self._web = HTTPFileSystem(client_kwargs={"trust_env": True})  # clusters often need their proxy
+        patience = ClientTimeout(sock_connect=30, sock_read=300)  # with no total, which the pauses would use up
+        client = {"middlewares": [_retry], "timeout": patience, "trust_env": True}  # clusters often need their proxy
+        self._web = HTTPFileSystem(client_kwargs=client)
         self._open, self._items = ExitStack(), list[_Item]()
         self._last_step: Callable[[], None] = lambda: None
 
