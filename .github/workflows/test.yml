@@ -16,4 +16,6 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version-file: .python-version
+      - name: Install what the tests of figures need
+        run: sudo apt-get update -qq && sudo apt-get install -qq --no-install-recommends fonts-noto-cjk poppler-utils
       - run: make test

@@ -4,10 +4,12 @@
 
 # %% auto #0
 __all__ = ['COLOURS', 'LABELS', 'ShownFigure', 'plain', 'new_figure', 'palette', 'label_categories', 'legend', 'save_figure',
-           'export_figure']
+           'for_browser', 'export_figure']
 
-# %% ../../nbs/6_plots/60_style.ipynb #c2
+# %% ../../nbs/6_plots/60_style.ipynb #10b4ff73
 import re
+import unicodedata
+import warnings
 from collections.abc import Iterable
 from io import BytesIO
 from itertools import cycle
@@ -16,11 +18,14 @@ from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from ..files import PathLike, atomic_path, require_free
+from .fonts import add_fallbacks, is_all_truetype, report_missing
 
-# %% ../../nbs/6_plots/60_style.ipynb #c5
+# %% ../../nbs/6_plots/60_style.ipynb #a63a8714
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#F0E442")
 LABELS = {
     "pcc": "Pearson r",
@@ -34,7 +39,13 @@ LABELS = {
 
 
 class ShownFigure(Figure):
-    "A figure that a notebook shows as the value of a cell, with or without pyplot."
+    "A figure that a notebook shows as the value of a cell, with or without pyplot, and that finds fonts for its text."
+
+    def draw(self, renderer: RendererBase) -> None:
+        report_missing(add_fallbacks(self))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Glyph \d+ .* missing from font")
+            super().draw(renderer)
 
     def _repr_png_(self) -> bytes:
         self.savefig(picture := BytesIO(), format="png", dpi=72)
@@ -49,11 +60,12 @@ def plain(text: object) -> str:
 def new_figure(width: float, height: float, title: str = "", simulated: bool = False) -> Figure:
     "An empty figure of that many inches. One of simulated data says so in its title."
     figure = ShownFigure((width, height), layout="constrained")
+    FigureCanvasAgg(figure)  # so that seaborn draws, and fonts are found, before it measures labels
     if label := " ".join(filter(None, [plain(title), "(simulated data)" if simulated else ""])):
         figure.suptitle(label)
     return figure
 
-# %% ../../nbs/6_plots/60_style.ipynb #c6
+# %% ../../nbs/6_plots/60_style.ipynb #20a546f4
 def palette(names: Iterable[Any]) -> dict[Any, str]:
     "A colour for each distinct name. After Okabe and Ito's eight come four of Paul Tol's."
     return dict(zip(dict.fromkeys(names), cycle([*COLOURS, "#882255", "#999933", "#332288", "#BBBBBB"])))
@@ -63,7 +75,8 @@ def label_categories(ax: Axes, names: Iterable[object]) -> None:
     "Put `names` at 0, 1, ... on the x axis, slanted if they would collide."
     labels = [plain(name) for name in names]
     ax.set_xticks(range(len(labels)), labels)
-    if len(labels) * max(map(len, labels), default=0) > 9 * ax.bbox.width / ax.figure.dpi:  # nine letters an inch
+    widths = (sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in label) for label in labels)
+    if len(labels) * max(widths, default=0) > 9 * ax.bbox.width / ax.figure.dpi:  # nine letters an inch
         ax.set_xticks(range(len(labels)), labels, rotation=35, ha="right", rotation_mode="anchor")
 
 
@@ -74,11 +87,20 @@ def legend(figure: Figure, ax: Axes) -> None:
     named = [artist for artist in drawn if not re.match("_(child|container|nolegend)|$", str(artist.get_label() or ""))]
     figure.legend(named, [str(one.get_label()) for one in named], loc="outside right center", frameon=False, fontsize=9)
 
-# %% ../../nbs/6_plots/60_style.ipynb #c8
+# %% ../../nbs/6_plots/60_style.ipynb #db5edd29
 def save_figure(figure: Figure, path: PathLike, overwrite: bool = False) -> None:
     "Write `figure` in the format that the suffix of `path` names."
-    with atomic_path(path, overwrite) as partial, rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
+    embedding = 42 if is_all_truetype(figure) else 3
+    with atomic_path(path, overwrite) as partial, rc_context({"pdf.fonttype": embedding, "svg.fonttype": "none"}):
         figure.savefig(partial, format=Path(path).suffix[1:], dpi=150)
+
+
+def for_browser(figure: Figure) -> tuple[str, bytes]:
+    "A media type and a picture: PNG, or SVG if a letter is in no font here, since the reader's browser may have one."
+    kind = "svg+xml" if add_fallbacks(figure) else "png"
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(picture := BytesIO(), format=kind.removesuffix("+xml"), dpi=160)
+    return f"image/{kind}", picture.getvalue()
 
 
 def export_figure(figure: Figure, folder: PathLike | None, name: str, overwrite: bool = False) -> Figure:
