@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['main', 'start']
 
-# %% ../nbs/7_interfaces/79_main.ipynb #cef61b99
+# %% ../nbs/7_interfaces/79_main.ipynb #1e29c640
 import gc
+import io
 import os
 import pkgutil
 import sys
@@ -17,9 +18,10 @@ from . import cli
 from .cli.console import app
 from .progress import on_console
 
-# %% ../nbs/7_interfaces/79_main.ipynb #4b9edae0
+# %% ../nbs/7_interfaces/79_main.ipynb #e9b9fcf0
 def _explain(error: Exception) -> str | None:
-    if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "can't allocate memory")):
+    signs = ("out of memory", "can't allocate memory", "not enough memory")  # PyTorch's, on a card, Unix and Windows
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs)):
         return "Out of memory. Try a smaller --batch-size, fewer --rois, or a smaller --set image_size"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
@@ -48,6 +50,8 @@ def start() -> None:
     "`main`, in a process of its own."
     # Walking the million objects that torch and timm import, again and again while they load, is slow.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe's encoding lacks most scripts
+        sys.stdout.reconfigure(errors="backslashreplace")
     main()
 
 

@@ -115,7 +115,7 @@ def kill_and_finish(folder: Path) -> None:
     from neural_encoding.data.simulation import simulate
     from neural_encoding.study.running import run_study
 
-    config, out = folder / "study.toml", folder / "on-slurm"
+    config, out = folder / "study.toml", folder / """it's "on" Slurm %j""" / "100%"
     simulate(60, 2, image_size=32).save(folder / "simulated.h5")
     config.write_text(STUDY)
     with subprocess.Popen([sys.executable, "-m", "neural_encoding", "study", config, "--out", out]) as study:
@@ -137,6 +137,8 @@ def kill_and_finish(folder: Path) -> None:
     different = [table.name for table in tables if table.read_bytes() != (out / table.name).read_bytes()]
     if different or set(fits.status) != {"done"}:
         sys.exit(f"Tables that differ from a local study's: {different}\n{fits[['model', 'error']].to_string()}")
+    if leftovers := [*folder.rglob("*.pkl"), *folder.glob(".neural-encoding-*")]:
+        sys.exit(f"The jobs left {leftovers[0]} behind")
     print(f"All {len(tables)} tables equal those of an undisturbed local study")
 
 

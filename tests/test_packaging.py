@@ -2,7 +2,10 @@
 
 import shutil
 import subprocess
+import sys
+import tarfile
 import tomllib
+import zipfile
 from configparser import ConfigParser
 from importlib.metadata import version
 from pathlib import Path
@@ -37,6 +40,39 @@ def test_make_says_which_python_to_install(tmp_path):
     assert made.returncode
     assert "Install Python 3.99" in made.stderr
     assert not (tmp_path / ".venv").exists()
+
+
+def test_the_sdist_builds_a_whole_wheel(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "neural_encoding", source / "neural_encoding", ignore=shutil.ignore_patterns("__pycache__"))
+    for file in filter(Path.is_file, ROOT.glob("[!.]*")):
+        shutil.copy(file, source)
+    package = {file.relative_to(source).as_posix() for file in source.glob("neural_encoding/**") if file.is_file()}
+    built = subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation"], cwd=source, capture_output=True, text=True
+    )
+    assert built.returncode == 0, built.stdout + built.stderr
+    with tarfile.open(*source.glob("dist/*.tar.gz")) as sdist, zipfile.ZipFile(*source.glob("dist/*.whl")) as wheel:
+        assert {"settings.ini", "LICENSE", "README.md"} <= {name.partition("/")[2] for name in sdist.getnames()}
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == package
+
+
+def test_messages_and_bars_leave_multiprocessing_alone():
+    program = """
+import multiprocessing, psutil
+from neural_encoding.progress import say, track
+say("a message"), list(track([1], "a bar"))
+assert not psutil.Process().children()
+multiprocessing.set_start_method("spawn")
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_names_that_the_output_cannot_encode_stop_nothing(tmp_path):
+    (tmp_path / "study.toml").write_text('datasets = ["視覚.h5"]\nmodels = ["ridge"]', encoding="utf-8")
+    done = run_command("study", tmp_path / "study.toml", "--out", tmp_path, "--dry-run", PYTHONIOENCODING="cp1252")
+    assert done.returncode == 0, done.stderr
+    assert "1 no data" in done.stdout
 
 
 def test_a_fit_ends_without_noise(folder, tmp_path):

@@ -1,5 +1,6 @@
 """Studies as a user runs them: through real jobs, with failures, changes and kills."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -46,7 +47,7 @@ def written(out):
 
 
 def test_a_second_call_does_only_what_is_missing_or_changed(cli, write_config, tmp_path):
-    out, grid = tmp_path / "out", 'models = ["ridge"]\nper_roi = true\n' + TINY
+    out, grid = tmp_path / """it's "100%" %j %a %t""", 'models = ["ridge"]\nper_roi = true\n' + TINY
     config = write_config(grid + '[variants.broken]\nmodel = "ridge"\nrois = ["ffa"]\nlayers = ["layer9"]')
     assert "3 fits: 3 to do" in cli("study", config, "--out", out, "--dry-run")
     assert not out.exists()
@@ -104,11 +105,29 @@ def test_a_job_that_dies_fails_one_fit_and_no_other(write_config, tmp_path):
     config, out = write_config('models = ["atten-rf", "ridge"]\n' + TRAINED), tmp_path / "out"
     with subprocess.Popen([COMMAND, "study", config, "--out", out]) as study:
         wait_for(lambda: study.poll() is not None or any(out.glob("logs/*/*.error")), "a fit to begin")
-        [controller] = psutil.Process(study.pid).children()
-        controller.children()[0].kill()
+        [job] = psutil.Process(study.pid).children()
+        job.kill()
     fits = pd.read_csv(out / "fits.csv")
     assert (study.returncode, list(fits.status)) == (1, ["failed", "done"])
     assert "killed" in fits.error[0]
+
+
+def test_ctrl_c_stops_a_study_quietly_and_fails_no_fit(write_config, tmp_path):
+    config, out = write_config('models = ["atten-rf"]\n' + TRAINED), tmp_path / "out"
+    command = [COMMAND, "study", config, "--out", out]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0, preexec_fn=hear_ctrl_c) as study:
+        wait_for(lambda: study.poll() is not None or any(out.glob("logs/*/*.error")), "a fit to begin")
+        jobs = psutil.Process(study.pid).children(recursive=True)
+        os.killpg(study.pid, signal.SIGINT)  # as a terminal does
+        said = study.stderr.read()
+    assert (study.returncode, said.splitlines()[1:]) == (130, ["Stopped. The same command goes on from here"])
+    assert not any(job.is_running() for job in jobs)
+    assert list(run_study(config, out, dry_run=True).status) == ["to do"]
+    assert not list(out.rglob("*.pkl"))
+
+
+def hear_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell starts its background commands deaf to it
 
 
 def test_a_study_killed_on_slurm_finishes_with_the_same_tables():
@@ -133,6 +152,23 @@ def test_weights_that_cannot_be_fetched_fail_before_any_job(cli, write_config, t
     assert asked == ["resnet18", "alexnet", "resnet34"]
     assert not (tmp_path / "out" / "runs").exists()
     assert "Cannot download alexnet" in (tmp_path / "out" / "index.html").read_text()
+
+
+def test_the_sentence_model_is_fetched_before_any_job(cli, write_config, tmp_path, monkeypatch):
+    transformers, asked = pytest.importorskip("transformers"), []
+
+    def offline(name, **_):
+        asked.append(name)
+        raise OSError("no network")
+
+    monkeypatch.setattr(running, "Backbone", lambda *_: None)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", offline)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    stack = '[variants.stack]\nmembers = ["sentence-ridge:language_model=lab/other"]'
+    config = write_config(f'models = ["sentence-ridge"]\nseeds = [0, 1]\n{stack}')
+    cli("study", config, "--out", tmp_path / "out", fails="Cannot download the language model lab/other")
+    assert asked == ["sentence-transformers/all-MiniLM-L6-v2", "lab/other"]
+    assert not list((tmp_path / "out").rglob("*.log"))
 
 
 def test_mistakes_are_refused_before_anything_is_written(cli, write_config, tmp_path):

@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['fetch_weights', 'fit_table', 'run_study']
 
-# %% ../../nbs/7_interfaces/84_study.ipynb #c2
-from collections.abc import Iterable
+# %% ../../nbs/7_interfaces/84_study.ipynb #135d7418
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import chain
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from ..data.tables import write_table
 from ..files import PathLike, locked
+from ..models import sentence_ridge
+from ..models.model import Model
 from ..models.registry import create_model
 from ..nets.backbone import Backbone
 from ..progress import say
@@ -25,21 +27,29 @@ from .config import StudyConfig, read_study
 from .jobs import Local, Slurm, await_earlier_jobs, note_failure, run_fits
 from .plan import Fit, plan_fits
 
-# %% ../../nbs/7_interfaces/84_study.ipynb #c5
+# %% ../../nbs/7_interfaces/84_study.ipynb #df5247f0
+def _downloads(model: Model) -> dict[str, Callable[[], object]]:
+    "What a fit of `model` would download, by name."
+    needs: dict[str, Callable[[], object]] = {n: partial(Backbone, n, True, 224) for n in model.pretrained_backbones()}
+    for part in [model, *getattr(model, "members", {}).values()]:
+        if isinstance(part, sentence_ridge.SentenceRidge) and part.settings.pretrained:
+            name = part.settings.language_model
+            needs[name] = partial(sentence_ridge._download, name, ["word", "<start>", "<end>"])
+    return needs
+
+
 def fetch_weights(fits: list[Fit]) -> None:
-    "Download the pretrained backbones of `fits`, or note why not."
+    "Download the pretrained backbones and sentence models of `fits`, or note why not."
     examples = {fit.name: fit for fit in fits}
-    needs = {
-        name: create_model(fit.model, fit.settings, "cpu").pretrained_backbones() for name, fit in examples.items()
-    }
-    for backbone in dict.fromkeys(chain(*needs.values())):
+    needs = {name: _downloads(create_model(fit.model, fit.settings, "cpu")) for name, fit in examples.items()}
+    for weights, download in {key: call for each in needs.values() for key, call in each.items()}.items():
         try:
             with suppress(ValueError):  # a wrong name or size is for the fit itself to report
-                Backbone(backbone, True, 224)
+                download()
         except OSError as error:
             say(str(error))
             for fit in fits:
-                if backbone in needs[fit.name]:
+                if weights in needs[fit.name]:
                     note_failure(fit, str(error))
 
 # %% ../../nbs/7_interfaces/84_study.ipynb #c7
@@ -83,7 +93,7 @@ def _claim(out: Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
         (out / ".study").touch()
 
-# %% ../../nbs/7_interfaces/84_study.ipynb #c8
+# %% ../../nbs/7_interfaces/84_study.ipynb #72707fe7
 def run_study(
     config: PathLike,
     out: PathLike,
@@ -99,8 +109,8 @@ def run_study(
     fits = list(plan_fits(study, Path(config).parent, out, allow_missing=dry_run))
     if dry_run:
         return fit_table(fits, out)
-    on_slurm = study.slurm is not None and not local
-    runner = Slurm(study.device, study.jobs, study.slurm or {}, out) if on_slurm else Local(study.device, study.jobs)
+    device, jobs = study.device, study.jobs
+    runner = Local(device, jobs, out) if study.slurm is None or local else Slurm(device, jobs, study.slurm, out)
     _claim(out)
     with locked(out / ".lock", wait=False):
         await_earlier_jobs(runner)
@@ -110,7 +120,7 @@ def run_study(
             fit.error_note.unlink(missing_ok=True)
         write_table(fit_table(fits, out), out / "fits.csv")
         fetch_weights(missing)
-        run_fits(missing, runner, out)
+        run_fits(missing, runner)
         write_table(table := fit_table(fits, out), out / "fits.csv")
         say("Writing the report")
         _write_results(study, out)
