@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BackboneModel']
 
-# %% ../../nbs/4_models/46_backbone_model.ipynb #c2
+# %% ../../nbs/4_models/46_backbone_model.ipynb #1c64a74e
 from abc import abstractmethod
 from typing import Any, ClassVar
 
@@ -22,8 +22,9 @@ from .settings import BackboneSettings, Settings
 from .task import batches_of
 from ..nets.backbone import Backbone
 from ..nets.extraction import Extractor, Tap
+from ..nets.records import source_digest
 
-# %% ../../nbs/4_models/46_backbone_model.ipynb #c5
+# %% ../../nbs/4_models/46_backbone_model.ipynb #512ef896
 class BackboneModel(Model):
     "A model whose `_head` predicts from the maps of `_taps`."
 
@@ -56,13 +57,17 @@ class BackboneModel(Model):
         batches = pixel_batches(as_images(images), self.image_size, self.device, "Extracting features")
         return torch.cat([extract(pixels)[0].flatten(1) for pixels in batches]).float().cpu().numpy()
 
+    def _outside_inputs(self) -> dict[str, str]:
+        name = getattr(self.settings, "backbone", "")
+        return {"backbone": source_digest(name)} if name.lower().startswith("local-dir:") else {}
+
     def _open_backbone(self) -> Backbone:
         "The backbone that the settings name; for a saved run, its empty architecture, with no download."
-        saved, name = "architecture" in self.facts, self.facts.get("architecture", self.settings.backbone)
-        if saved and ":" in name:
-            raise ValueError(f"A run may name an architecture, not a place to fetch one from: {name}")
-        self.backbone = Backbone(name, self.settings.pretrained and not saved, self.image_size).to(self.device)
-        self.facts["architecture"], self._extractor = self.backbone.architecture, None
+        if "architecture" in self.facts:
+            backbone = Backbone.rebuild(self.facts["architecture"], self.image_size)
+        else:
+            backbone = Backbone(self.settings.backbone, self.settings.pretrained, self.image_size)
+        self.backbone, self.facts["architecture"], self._extractor = backbone.to(self.device), backbone.record, None
         self._opened: dict[tuple[Images, Tap], Features] = {}
         return self.backbone
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EarlierCaptioner']
 
-# %% ../../nbs/4_models/51_earlier_captioner.ipynb #c2
+# %% ../../nbs/4_models/51_earlier_captioner.ipynb #73f067d1
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,14 +19,15 @@ from .public_checkpoint import read_public_checkpoint
 from .run import read_config
 from .run_folder import read_weights
 from ..nets.caption_net import CaptionNet
+from ..nets.records import Record
 
-# %% ../../nbs/4_models/51_earlier_captioner.ipynb #c4
+# %% ../../nbs/4_models/51_earlier_captioner.ipynb #963d859f
 @dataclass
 class EarlierCaptioner:
     "A trained encoder and decoder, and the settings that they fix."
 
     path: Path
-    architecture: str
+    architecture: Record
     settings: dict[str, Any]
     backbone: dict[str, Tensor]
     decoder: dict[str, Tensor]

@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['Backbone']
 
-# %% ../../nbs/2_nets/20_backbone.ipynb #c2
-from collections.abc import Callable
+# %% ../../nbs/2_nets/20_backbone.ipynb #199d8994
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/2_nets/20_backbone.ipynb #c5
-def _create(name: str, pretrained: bool) -> Any:
+from .layouts import CHANNELS_FIRST, Call, Layout, feature_info, find_layouts, first_tensor, trace
+from .records import Record, read_record, record_of
+
+# %% ../../nbs/2_nets/20_backbone.ipynb #28dc2375
+def _create(name: str, pretrained: bool, **arguments: Any) -> Any:
     import timm  # slow to import, and not every command needs it
     import torchvision
 
@@ -22,121 +24,144 @@ def _create(name: str, pretrained: bool) -> Any:
         net = torchvision.models.alexnet(weights="IMAGENET1K_V1" if pretrained else None)
         net.classifier = nn.Identity()  # 96% of the weights, which every run would store
         return net
-    return timm.create_model(name, pretrained=pretrained, num_classes=0, global_pool="")
+    arguments["num_classes"] = 0
+    unpooled: dict[str, Any] = arguments | {"global_pool": ""}
+    try:
+        return timm.create_model(name, pretrained=pretrained, **unpooled)
+    except AssertionError:  # some heads cannot do without their pooling
+        return timm.create_model(name, pretrained=pretrained, **arguments)
 
 
-def _load(name: str, pretrained: bool) -> Any:
+def _load(name: str, pretrained: bool, arguments: dict[str, Any]) -> Any:
     import timm
 
     if name != "alexnet" and ":" not in name and not timm.is_model(name):
         raise ValueError(f"There is no backbone called {name!r}; use a timm name, such as resnet50.tv_in1k")
     try:
-        return _create(name, pretrained)
+        return _create(name, pretrained, **arguments)
     except Exception as error:  # the hub's clients raise errors of many unrelated kinds
         cause = str(error).strip().partition("\n")[0][:200]
-        if not pretrained or "Invalid pretrained tag" in cause:
+        if not pretrained or name.lower().startswith("local-dir:") or "Invalid pretrained tag" in cause:
             raise ValueError(f"Cannot build the backbone {name}: {cause}") from error
         raise ConnectionError(
             f"Cannot download the pretrained weights of {name} ({cause}). "
             "Check the network, choose another --backbone, or ask for random weights with --no-pretrained"
         ) from error
 
-# %% ../../nbs/2_nets/20_backbone.ipynb #c7
-def _trace(net: nn.Module, run: Callable[[], object]) -> dict[str, tuple[Tensor, Tensor]]:
-    "The input and output of every layer that runs once, in the order in which they finish."
-    calls: dict[str, list[tuple[Any, Any]]] = {}
-
-    def recorder(name: str) -> Callable[..., None]:
-        return lambda _, inputs, output: calls.setdefault(name, []).append((inputs[0] if inputs else None, output))
-
-    hooks = [module.register_forward_hook(recorder(name)) for name, module in net.named_modules() if name]
-    with torch.no_grad():
-        run()
-    for hook in hooks:
-        hook.remove()
-    once = {name: made[0] for name, made in calls.items() if len(made) == 1}
-    return {name: call for name, call in once.items() if all(isinstance(part, Tensor) for part in call)}
-
-
-def _conv_norm_pairs(net: nn.Module, trace: dict[str, tuple[Tensor, Tensor]]) -> dict[str, str]:
+# %% ../../nbs/2_nets/20_backbone.ipynb #27da5712
+def _conv_norm_pairs(net: nn.Module, calls: dict[str, Call]) -> dict[str, str]:
     modules = dict(net.named_modules())
     return {
         conv: norm
-        for conv, norm in pairwise(name for name in modules if name in trace)
+        for conv, norm in pairwise(name for name in modules if name in calls)
         if type(modules[conv]) is nn.Conv2d
         and isinstance(modules[norm], nn.BatchNorm2d)
         and conv.rpartition(".")[0] == norm.rpartition(".")[0]
-        and trace[norm][0] is trace[conv][1]
+        and _feeds(calls[conv], calls[norm])
     }
 
-# %% ../../nbs/2_nets/20_backbone.ipynb #c8
+
+def _feeds(first: Call, second: Call) -> bool:
+    return len(second.inputs) == 1 and isinstance(first.output, Tensor) and second.inputs[0] is first.output
+
+
+def _timm_stages(net: Any, calls: dict[str, Call], layouts: dict[str, Layout]) -> list[str]:
+    "Up to four layers that give the same kind of output: the last stages, or evenly spaced blocks of a transformer."
+    listed = [entry["module"] for entry in feature_info(net)]
+    for holder in net._modules.keys() & {"stages", "incre_modules"}:  # the second is HRNet's
+        listed = [f"{holder}.{name}" for name, _ in net.get_submodule(holder).named_children()]
+    if not (listed := [name for name in listed if name in layouts]):
+        return []
+
+    def kind(name: str) -> tuple[bool, int]:
+        return isinstance(calls[name].output, Tensor), layouts[name].n_extra
+
+    listed = [name for name in listed if kind(name) == kind(listed[-1])]
+    is_transformer = len(layouts[listed[-1]].axes) == 3
+    return listed[:: -max(1, len(listed) // 4)][3::-1] if is_transformer else listed[-4:]
+
+# %% ../../nbs/2_nets/20_backbone.ipynb #3ef1096c
 class Backbone(nn.Module):
-    """A network for square images of `image_size` pixels, with its batch norm always in eval mode.
+    """A network for images of `image_size` pixels, a side or `(height, width)`, always in eval mode.
 
     `shapes` gives the `(height, width, channels)` of every layer. `stages` names the main ones, shallow to deep.
     `last_stage` is the part that can be tuned; it is None for a network without one.
+    `record` is what `Backbone.rebuild` needs.
     """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, pretrained: bool = True, image_size: int = 256) -> None:
+    def __init__(
+        self, name: str, pretrained: bool = True, image_size: Any = 256, *, _arguments: dict[str, Any] | None = None
+    ) -> None:
         super().__init__()
-        self.net, self.image_size = _load(name, pretrained), image_size
-        if hasattr(self.net, "set_input_size"):
-            self.net.set_input_size(img_size=(image_size, image_size))
+        self.image_size, self.frame = image_size, (image_size, image_size)
+        self.net = _load(name, pretrained, _arguments or {})
+        if _arguments:
+            self.net.pretrained_model_args = _arguments
+        self.record = record_of(self.net, name)
+        self.architecture, _ = read_record(self.record)
         config = getattr(self.net, "pretrained_cfg", {})
-        self.architecture: str = config.get("architecture", name)
         self.register_buffer("mean", torch.tensor(config.get("mean", (0.485, 0.456, 0.406))))
         self.register_buffer("std", torch.tensor(config.get("std", (0.229, 0.224, 0.225))))
-        self.requires_grad_(False).eval()
-        blank = self.normalise(torch.zeros(1, image_size, image_size, 3))
-        try:
-            trace = _trace(self.net, lambda: self.net(blank))
-        except (RuntimeError, AssertionError) as error:
-            raise ValueError(f"{name} cannot take images of {image_size} pixels: {error}") from error
-        self.conv_norm_pairs = _conv_norm_pairs(self.net, trace)
-        maps = {layer: self.as_map(output) for layer, (_, output) in trace.items()}
-        self.shapes = {layer: tuple(map_.shape[1:]) for layer, map_ in maps.items() if map_ is not None}
-        self.stages, self.last_stage = self._find_stages(trace)
+        self._survey(self._first_trace(name))
 
-    def _find_stages(self, trace: dict[str, tuple[Tensor, Tensor]]) -> tuple[list[str], str | None]:
+    @classmethod
+    def rebuild(cls, record: Record, image_size: Any) -> Backbone:
+        "The backbone of a `record`, with random weights. Nothing is read or downloaded."
+        name, arguments = read_record(record)
+        backbone = cls(name, False, image_size, _arguments=arguments)
+        if isinstance(record, str):  # runs of format 1 were fitted to Hiera's tokens in its own order
+            backbone.record = record
+            backbone.layouts = {layer: layout._replace(order=None) for layer, layout in backbone.layouts.items()}
+        return backbone
+
+    def _first_trace(self, name: str) -> dict[str, list[Call]]:
+        try:
+            if hasattr(self.net, "set_input_size"):
+                self.net.set_input_size(img_size=self.frame)
+            self.requires_grad_(False).eval()
+            return trace(self.net, self.normalise(torch.zeros(2, *self.frame, 3)))
+        except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+            size = getattr(self.net, "pretrained_cfg", {}).get("input_size")
+            advice = f" (it was made for {size[1]})" if size else ""
+            raise ValueError(f"{name} cannot take images of {self.image_size} pixels{advice}: {error}") from error
+
+    def _survey(self, traced: dict[str, list[Call]]) -> None:
+        calls = {layer: made[0] for layer, made in traced.items() if len(made) == 1 and layer}
+        outputs = {layer: found for layer, call in calls.items() if (found := first_tensor(call.output)) is not None}
+        self.layouts = find_layouts(self.net, outputs, self.frame)
+        self.shapes = {layer: tuple(layout(outputs[layer]).shape[1:]) for layer, layout in self.layouts.items()}
+        self.conv_norm_pairs = _conv_norm_pairs(self.net, calls)
+        self._n_calls = {layer: len(traced.get(layer, [])) for layer, _ in self.net.named_modules() if layer}
         if self.architecture == "alexnet":
-            return [f"features.{index}" for index in (2, 4, 7, 9, 11)], None
-        info = self.net.feature_info
-        listed = [entry["module"] for entry in getattr(info, "info", info)]
-        if "stages" in self.net._modules:
-            listed = [f"stages.{name}" for name, _ in self.net.stages.named_children()]
-        listed = [name for name in listed if name in self.shapes]
-        is_transformer = trace[listed[-1]][1].ndim == 3
-        stages = listed[:: -max(1, len(listed) // 4)][3::-1] if is_transformer else listed[-4:]
-        in_series = len(stages) > 1 and trace[stages[-1]][0] is trace[stages[-2]][1]
-        is_plain = not is_transformer and getattr(self.net, "output_fmt", "NCHW") == "NCHW"
-        return stages, stages[-1] if in_series and is_plain else None
+            self.stages = [f"features.{index}" for index in (2, 4, 7, 9, 11)]
+        else:
+            self.stages = _timm_stages(self.net, calls, self.layouts)
+        if not self.stages:
+            raise ValueError(f"{self.architecture} cannot be a backbone: timm names no stage of it that gives a map")
+        ends = self.stages[-2:]
+        is_plain = all(self.layouts[end].axes == CHANNELS_FIRST and calls[end].output is outputs[end] for end in ends)
+        self.last_stage = ends[1] if len(ends) == 2 and is_plain and _feeds(*map(calls.__getitem__, ends)) else None
 
     def train(self, mode: bool = True) -> Backbone:
         return super().train(False)
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        "`(n_images, size, size, 3)` pixels from 0 to 1 as the network's input, channels last in memory."
+        "`(n_images, height, width, 3)` pixels from 0 to 1 as the network's input, channels last in memory."
         return ((pixels - self.mean) / self.std).permute(0, 3, 1, 2)
 
-    def as_map(self, output: Tensor) -> Tensor | None:
-        "A layer's output as `(n_images, height, width, channels)`, or None if it has no such layout."
-        if output.ndim == 2:
-            return output[:, None, None]
-        if output.ndim == 3:
-            patches = output[:, getattr(self.net, "num_prefix_tokens", 0) :]
-            side = round(patches.shape[1] ** 0.5)
-            return patches.unflatten(1, (side, side)) if side**2 == patches.shape[1] else None
-        if output.ndim != 4:
-            return None
-        channels_first = output.shape[2] == output.shape[3] and getattr(self.net, "output_fmt", "NCHW") == "NCHW"
-        return output.permute(0, 2, 3, 1) if channels_first else output
-
     def require_layers(self, layers: list[str]) -> None:
-        "Refuse layer names that this network lacks."
-        if unknown := [layer for layer in layers if layer not in self.shapes]:
-            raise ValueError(
-                f"{self.architecture} has no layer {unknown[0]!r}; its stages are {', '.join(self.stages)}"
-            )
+        "Refuse the names of layers that give no maps, with the reason."
+        for layer in layers:
+            if layer in self.shapes:
+                continue
+            reasons = {
+                None: f"has no layer {layer!r}",
+                0: f"never runs its layer {layer!r}",
+                1: f"gets no map, tokens or vector per image from its layer {layer!r}",
+            }
+            n_calls = self._n_calls.get(layer)
+            reason = reasons.get(n_calls, f"runs its layer {layer!r} {n_calls} times, so it has no single output")
+            raise ValueError(f"{self.architecture} {reason}; its stages are {', '.join(self.stages)}")

@@ -17,9 +17,9 @@ from torch.func import functional_call
 
 from .backbone import Backbone
 
-# %% ../../nbs/2_nets/21_extraction.ipynb #c5
+# %% ../../nbs/2_nets/21_extraction.ipynb #d6af86e2
 class Folded:
-    "A twin of the backbone's layer `part` without batch norms. Convolutions in `keep` stay unfolded."
+    "A twin of the backbone's layer `part` without batch norms. The layers in `keep` give what they gave."
 
     def __init__(self, backbone: Backbone, part: str = "", keep: Collection[str] = ()) -> None:
         self.original = backbone.net.get_submodule(part)
@@ -27,7 +27,7 @@ class Folded:
         self.pairs = {
             conv.removeprefix(prefix): norm.removeprefix(prefix)
             for conv, norm in backbone.conv_norm_pairs.items()
-            if conv.startswith(prefix) and conv not in keep
+            if conv.startswith(prefix) and not any(layer == conv or layer.startswith(f"{norm}.") for layer in keep)
         }
         shared = {id(tensor): tensor for tensor in [*self.original.parameters(), *self.original.buffers()]}
         self.twin = copy.deepcopy(self.original, shared)
@@ -66,7 +66,7 @@ def in_even_batches(function: Callable[[Tensor], list[Tensor]], inputs: Tensor) 
     results = [function(batch) for batch in (torch.cat([inputs, padding]) if len(padding) else inputs).split(size)]
     return [torch.cat(parts)[: len(inputs)] for parts in zip(*results)]
 
-# %% ../../nbs/2_nets/21_extraction.ipynb #c9
+# %% ../../nbs/2_nets/21_extraction.ipynb #31aba6ba
 class Tap(NamedTuple):
     "The output of `layer`, average-pooled to `grid` x `grid` if it is larger."
 
@@ -103,7 +103,7 @@ class Extractor:
 
         def collector(tap: Tap) -> Callable[..., None]:
             def collect(module: nn.Module, inputs: object, output: Tensor) -> None:
-                maps[tap] = self._pooled(self.backbone.as_map(output), tap)
+                maps[tap] = self._pooled(self.backbone.layouts[tap.layer](output), tap)
                 if len(maps) == len(hooks):
                     raise _Finished
 
