@@ -130,7 +130,17 @@ def test_subjects_share_a_core(cli, tmp_path):
     run = ne.read_run(tmp_path / "run")
     assert np.isnan(run.responses).mean() == 0.5
     assert run.scores.mse.notna().all()
-    cli("fit", tmp_path / "both.h5", "--model", "ridge", "--out", tmp_path / "ridge", fails="each subject on its own")
+    cli(
+        "fit",
+        tmp_path / "both.h5",
+        "--model",
+        "ridge",
+        "--out",
+        tmp_path / "ridge",
+        "--backbone",
+        "test_resnet",
+        "--no-pretrained",
+    )
 
 
 def test_folds_predict_every_image(cli, folder, tmp_path):

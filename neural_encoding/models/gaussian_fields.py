@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Penalties', 'GaussianSettings', 'GaussianModel', 'GaborSettings', 'GaborFwrf', 'AlexNetGpfSettings', 'AlexNetGpf']
 
-# %% ../../nbs/4_models/55_gaussian_fields.ipynb #c2
+# %% ../../nbs/4_models/55_gaussian_fields.ipynb #c47661a3
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
@@ -21,6 +21,7 @@ from ..data.images import Images
 from ..data.trials import Rows
 from .backbone_model import BackboneModel
 from .features import pixel_batches
+from .linear import groups_of
 from .model import Model, part_of
 from .settings import BackboneSettings, Count, Listed, Settings
 from .task import Task, batches_of
@@ -30,7 +31,7 @@ from ..nets.gaussian_pooling import GaussianReadout, candidate_fields, draw_fiel
 from ..progress import track
 from ..solvers.field_search import search_fields
 
-# %% ../../nbs/4_models/55_gaussian_fields.ipynb #c5
+# %% ../../nbs/4_models/55_gaussian_fields.ipynb #15b14e6b
 Penalties = Annotated[list[Annotated[float, Field(ge=1e-3, le=1e30)]], Listed, Field(min_length=1)]
 
 
@@ -81,9 +82,8 @@ class GaussianModel(Model):
         pooled = pool_each(lambda: self._maps(task.images, rows), len(rows), fields)
         learning, validation = task.targets[rows].to(self.device).tensor_split([len(task.learning)])
         floor = 0 if self.settings.preset == "paper" else 0.1
-        fit = search_fields(
-            track(pooled, "Searching fields", len(fields)), learning, validation, self.settings.penalties, floor
-        )
+        pooled_fields, groups = track(pooled, "Searching fields", len(fields)), groups_of(task, rows)
+        fit = search_fields(pooled_fields, learning, validation, self.settings.penalties, floor, groups)
         self.facts["median_penalty"] = fit.penalty.median().item()
         self._join(core, GaussianReadout(fields, fit.field, fit.weight, fit.bias))
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['candidate_fields', 'principal_maps', 'RfRidgeSettings', 'RfRidge']
 
-# %% ../../nbs/4_models/63_rf_ridge.ipynb #c2
+# %% ../../nbs/4_models/63_rf_ridge.ipynb #54cd9271
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from torch import Tensor
 from ..data.trials import Rows
 from ..hardware import product
 from .features import Features
-from .linear import LinearModel, LinearSettings
+from .linear import LinearModel, LinearSettings, groups_of
 from .settings import Count
 from .task import HeldOut, Task, batches_of
 from ..nets.extraction import Tap
@@ -23,7 +23,6 @@ from ..nets.linear import LinearHead, channel_gain, signed_root
 from ..progress import track
 from ..solvers.field_ridge import fit_fields
 from ..solvers.mixing import mix, mixed
-from ..solvers.ridge import centre_responses
 
 # %% ../../nbs/4_models/63_rf_ridge.ipynb #c5
 def candidate_fields() -> Tensor:
@@ -50,7 +49,7 @@ def principal_maps(features: Features, rows: Rows, n_channels: int) -> tuple[Ten
     mean = maps.mean(dim=0)
     return maps.sub_(mean), projection, mean
 
-# %% ../../nbs/4_models/63_rf_ridge.ipynb #c7
+# %% ../../nbs/4_models/63_rf_ridge.ipynb #7c7519f9
 class RfRidgeSettings(LinearSettings):
     "The settings of `rf-ridge`."
 
@@ -81,7 +80,7 @@ class RfRidge(LinearModel):
     def _fit(self, task: Task) -> None:
         taps = [Tap(layer, self.settings.grid) for layer in self._begin(task)]
         # Voxel by voxel in memory, as `fit_fields` would otherwise copy them.
-        responses = centre_responses(task.targets[task.train].to(self.device))[0].T.contiguous().T
+        responses, groups = task.targets[task.train].T.contiguous().T, groups_of(task, task.train)
         n_images, n_voxels = responses.shape
         n_features = self.settings.max_features or (16384 if n_images <= 2500 else 2048)
         per_stage = min(2**15 if n_images <= 2500 else 2**14, int(7e8) // (n_voxels * len(taps)))
@@ -94,17 +93,16 @@ class RfRidge(LinearModel):
             # This makes the weights' size independent of the layer's.
             gain = maps.std().clamp(min=1e-6) * maps[0].numel() ** 0.5
             fields = candidate_fields()[: 1 if side == 1 else None]
-            fit = fit_fields(maps.div_(gain), responses, grid_positions(side), fields, n_features, dtype)
+            fit = fit_fields(maps.div_(gain), responses, grid_positions(side), fields, n_features, dtype, groups)
             weight, voxels = fit.weights.flatten(1), torch.arange(n_voxels, device=self.device)
-            heads[tap] = LinearHead(weight, responses.new_zeros(n_voxels), voxels, projection / gain)
+            heads[tap] = LinearHead(weight, fit.intercept, voxels, projection / gain)
             means.append(mean.flatten() / gain)
             held_out.append(fit.held_out.to("cpu", dtype))
             del fit, maps  # at NSD's size each is most of a gigabyte
-        del responses
-        shares = mix(held_out, task.targets[task.train])
+        shares = mix(held_out, responses)
         for head, mean, share in zip(heads.values(), means, shares.to(self.device)):
             head.weight.mul_(share[:, None])
-            head.bias.sub_(torch.cat([block.float() @ mean for block in head.weight.split(1024)]))
+            head.bias.mul_(share).sub_(torch.cat([block.float() @ mean for block in head.weight.split(1024)]))
         self.held_out = HeldOut(task.train, mixed(held_out, shares))
         self.facts["layer_weights"] = dict(zip((tap.layer for tap in taps), shares.mean(dim=1).tolist()))
         self._end(heads)

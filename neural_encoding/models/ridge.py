@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['ridge_head', 'RidgeSettings', 'LayerRidge']
 
-# %% ../../nbs/4_models/58_ridge.ipynb #c2
+# %% ../../nbs/4_models/58_ridge.ipynb #68c71ede
 import pandas as pd
 import torch
 from torch import Tensor
 
-from ..memory import reusing_memory, voxel_blocks
 from neural_encoding.models.linear import (
     LinearModel,
     LinearSettings,
+    groups_of,
     mean_pcc_by_roi,
     plain_head,
     read_rows,
@@ -24,20 +24,15 @@ from .settings import Count
 from .task import HeldOut, Task
 from ..nets.linear import LinearHead
 from ..progress import say, track
-from ..solvers.ridge import Spectrum, centre_responses
+from ..solvers.ridge import fit_ridge
 
-# %% ../../nbs/4_models/58_ridge.ipynb #c5
-@reusing_memory()
-def ridge_head(maps: Tensor, targets: Tensor) -> tuple[LinearHead, Tensor]:
-    "A head from `(n_images, n_positions, n_channels)` maps, which it overwrites, and its leave-one-out predictions."
+# %% ../../nbs/4_models/58_ridge.ipynb #1b488688
+def ridge_head(maps: Tensor, targets: Tensor, groups: pd.Series | None = None) -> tuple[LinearHead, Tensor]:
+    "A head from `(n_images, n_positions, n_channels)` maps, which it overwrites, and its held-out predictions."
     mean, scale = standardise_(maps)
-    spectrum = Spectrum(maps.flatten(1), maps[0].numel() * torch.logspace(-2.5, 3.5, 19))
-    weights, held_out = maps.new_empty(maps[0].numel(), targets.shape[1]), torch.empty_like(targets)
-    for block in voxel_blocks(targets.shape[1], max(weights.shape[0], len(maps))):
-        responses = centre_responses(targets[:, block].to(maps))[0]
-        solution = spectrum.solve(responses)
-        weights[:, block], held_out[:, block] = spectrum.weights(solution.coefficients), responses - solution.errors
-    return plain_head(weights, 0, mean, scale, torch.arange(targets.shape[1], device=maps.device)), held_out
+    fit = fit_ridge(maps.flatten(1), targets, maps[0].numel() * torch.logspace(-2.5, 3.5, 19), groups)
+    voxels = torch.arange(targets.shape[1], device=maps.device)
+    return plain_head(fit.weights, fit.intercept.to(mean), mean, scale, voxels), fit.held_out
 
 
 class RidgeSettings(LinearSettings):
@@ -60,7 +55,7 @@ class LayerRidge(LinearModel):
         taps = [reduced(self.backbone, layer, limit) for layer in self._begin(task)]
         heads, best, scores = {}, torch.zeros_like(targets), pd.DataFrame()
         for tap, features in zip(track(taps, "Fitting layers"), self._features(task.images, taps)):
-            heads[tap], held_out = ridge_head(read_rows(features, task.train), targets)
+            heads[tap], held_out = ridge_head(read_rows(features, task.train), targets, groups_of(task, task.train))
             scores[tap.layer] = mean_pcc_by_roi(task, task.train, held_out)
             chosen = scores.idxmax(axis=1)[task.rois].to_numpy()
             best[:, chosen == tap.layer] = held_out[:, chosen == tap.layer]

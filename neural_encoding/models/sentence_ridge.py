@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SentenceEncoder', 'SentenceRidgeSettings', 'SentenceRidge']
 
-# %% ../../nbs/4_models/62_sentence_ridge.ipynb #c2
+# %% ../../nbs/4_models/62_sentence_ridge.ipynb #ddf6d06e
 import json
 from typing import Any, NoReturn
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..data.trials import Rows
 from .icfvem import Icfvem, IcfvemSettings
+from .linear import groups_of
 from .ridge import ridge_head
 from .task import HeldOut, Task
 from ..nets.caption_net import CaptionNet
@@ -22,7 +23,7 @@ from ..nets.core import Core
 from ..nets.linear import LinearHead
 from ..solvers.training import History
 
-# %% ../../nbs/4_models/62_sentence_ridge.ipynb #c5
+# %% ../../nbs/4_models/62_sentence_ridge.ipynb #76875192
 def _transformers() -> Any:
     try:
         import transformers
@@ -100,5 +101,5 @@ class SentenceRidge(Icfvem):
         return self.net.get_submodule("sentences")(reading)
 
     def _solve(self, features: Tensor, task: Task) -> tuple[LinearHead, HeldOut]:
-        head, held_out = ridge_head(features, task.targets[task.train])
+        head, held_out = ridge_head(features, task.targets[task.train], groups_of(task, task.train))
         return head, HeldOut(task.train, held_out)

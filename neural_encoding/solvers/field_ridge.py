@@ -5,16 +5,21 @@
 # %% auto #0
 __all__ = ['FieldFit', 'fit_fields']
 
-# %% ../../nbs/3_solvers/37_field_ridge.ipynb #c2
-from typing import NamedTuple
+# %% ../../nbs/3_solvers/37_field_ridge.ipynb #73fea7a9
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ..hardware import product
 from ..memory import reusing_memory, voxel_blocks
-from .ridge import Spectrum
+from .gaps import cells, centre_responses, cohorts, run_of
+from .groups import group_numbers
+from .spectrum import Basis, Spectrum
 
-# %% ../../nbs/3_solvers/37_field_ridge.ipynb #c5
+# %% ../../nbs/3_solvers/37_field_ridge.ipynb #2f2e7dd7
 def _spatial_basis(field: Tensor, positions: Tensor, covariance: Tensor, smoothness: float = 0.15) -> Tensor:
     "A root of S, `(n_positions, n_positions)`, whose columns give uncorrelated features."
     x_y, size = field[:2], field[2]
@@ -33,12 +38,13 @@ class FieldFit(NamedTuple):
     "Each voxel at its best field and penalty."
 
     weights: Tensor  # (n_voxels, n_positions, n_channels)
-    held_out: Tensor  # (n_stimuli, n_voxels), by leave-one-out
+    intercept: Tensor  # (n_voxels,)
+    held_out: Tensor  # (n_stimuli, n_voxels): by the fit without the image's group; in a gap, by the whole fit
     field: Tensor  # (n_voxels,)
 
 
 class _Problem:
-    "One field's `n_features` largest features, decomposed."
+    "One field's `n_features` largest features."
 
     def __init__(
         self, maps: Tensor, basis: Tensor, channel_variance: Tensor, covariance: Tensor, n_features: int
@@ -53,43 +59,73 @@ class _Problem:
         features = [
             (self.basis.T.expand(len(part), -1, -1) @ part).flatten(1)[:, self.chosen] for part in maps.split(64)
         ]
-        self.spectrum = Spectrum(torch.cat(features), torch.logspace(-2, 3, 16))
+        self.features = torch.cat(features)
 
-    def weights(self, coefficients: Tensor) -> Tensor:
-        reduced = coefficients.new_zeros(coefficients.shape[1], self.basis.shape[1] * self.n_channels)
-        reduced[:, self.chosen] = self.spectrum.weights(coefficients).T
+    def on_maps(self, weights: Tensor) -> Tensor:
+        "`(n_features, n_voxels)` weights as `(n_voxels, n_positions, n_channels)`."
+        reduced = weights.new_zeros(weights.shape[1], self.basis.shape[1] * self.n_channels)
+        reduced[:, self.chosen] = weights.T
         return self.basis.expand(len(reduced), -1, -1) @ reduced.unflatten(1, (-1, self.n_channels))
 
-# %% ../../nbs/3_solvers/37_field_ridge.ipynb #c7
+# %% ../../nbs/3_solvers/37_field_ridge.ipynb #987db65b
+class _Cohort:
+    "The search of the `voxels` that were measured on `rows`. It writes each improvement into `fit`."
+
+    def __init__(self, fit: FieldFit, responses: Tensor, rows: Tensor, voxels: Tensor, groups: Tensor) -> None:
+        self.fit, self.rows, self.groups, self.blocks = fit, rows, groups[rows], list[tuple[Any, ...]]()
+        self.others = torch.from_numpy(np.setdiff1d(np.arange(len(responses)), rows))
+        for part in voxel_blocks(len(voxels), max(len(responses), fit.weights[0].numel() // 4)):
+            # Voxel by voxel in memory: each field then reads them without a copy.
+            measured = responses[cells(rows, voxels[part])].T.to(fit.held_out).contiguous().T
+            missing = measured.isnan()
+            margin = 1 + min(0.01, 10 / len(rows)) + 2 * missing.count_nonzero(dim=0) / len(rows)
+            best = torch.full_like(margin, torch.inf).to(measured).repeat(2, 1)
+            own = voxels[part].to(measured.device)
+            self.blocks.append((own, *centre_responses(measured), missing if missing.any() else None, margin, *best))
+
+    def try_field(self, number: int, problem: _Problem) -> None:
+        fit, x = self.fit, problem.features[run_of(self.rows)]
+        offset = x.mean(dim=0)
+        basis = Basis(x - offset if len(self.others) else x)
+        spectrum = Spectrum(basis.values, basis.u, torch.logspace(-2, 3, 16), self.groups)
+        for voxels, responses, mean, missing, margin, best_estimate, best_error in self.blocks:
+            loadings, estimates = spectrum.estimates(responses)
+            torch.minimum(best_estimate, estimates.amin(dim=0), out=best_estimate)
+            close = ((estimates.amin(dim=0) <= margin * best_estimate) | spectrum.has_groups).nonzero()[:, 0]
+            gaps = None if missing is None else missing.T[close].T
+            solution = spectrum.solve(responses.T[close].T, gaps, (loadings[:, close], estimates[:, close]))
+            better = solution.error < best_error[close]
+            won, weights = close[better], basis.weights(solution.coefficients[:, better])
+            intercept = mean[won] + solution.intercept[better] - offset @ weights
+            held_out = solution.held_out.T[better].add_(mean[won, None])
+            if len(self.others):
+                rest = product(weights.T, problem.features[self.others].T) + intercept[:, None]
+                held_out = torch.cat([held_out, rest], dim=1)[:, torch.cat([self.rows, self.others]).argsort()]
+            best_error[won], won = solution.error[better], voxels[won]
+            fit.field[won], fit.intercept[won], fit.held_out.T[won] = number, intercept, held_out
+            fit.weights[won] = problem.on_maps(weights).to(fit.weights)
+
+# %% ../../nbs/3_solvers/37_field_ridge.ipynb #78a91007
 @reusing_memory()
 def fit_fields(
     maps: Tensor,  # (n_stimuli, n_positions, n_channels), centred, with uncorrelated channels
-    responses: Tensor,  # (n_stimuli, n_voxels), centred, without NaN
+    responses: Tensor,  # (n_stimuli, n_voxels), on any device; NaN is missing
     positions: Tensor,  # (n_positions, 2)
     fields: Tensor,  # (n_fields, 3): x, y and size
     n_features: int,
     dtype: torch.dtype = torch.float32,  # of the weights that are returned
+    groups: ArrayLike | None = None,  # a label for each image
 ) -> FieldFit:
-    "Choose each voxel's field and penalty by leave-one-out."
-    n_voxels, responses = responses.shape[1], responses.T.contiguous().T  # each field then reads it without a copy
+    "Choose each voxel's field and penalty by leave-one-group-out. One with under 3 responses is predicted as 0."
+    n_voxels, numbers = responses.shape[1], group_numbers(groups, len(maps))
     covariance = sum((part @ part.mT).sum(dim=0) for part in maps.split(64)) / maps.new_tensor(len(maps))
     channel_variance = torch.linalg.vector_norm(maps, dim=(0, 1)).square()
-    weights = maps.new_zeros(n_voxels, *maps.shape[1:], dtype=dtype)
-    fit = FieldFit(weights, torch.zeros_like(responses), torch.zeros(n_voxels, dtype=torch.long, device=maps.device))
-    best_estimate, best_error = maps.new_full((2, n_voxels), torch.inf)
+    weights, intercept = maps.new_zeros(n_voxels, *maps.shape[1:], dtype=dtype), maps.new_zeros(n_voxels)
+    fit = FieldFit(weights, intercept, maps.new_zeros(n_voxels, len(maps)).T, intercept.long())
+    searches = [_Cohort(fit, responses, rows, voxels, numbers) for rows, voxels in cohorts(responses)]
     for number, field in enumerate(fields.to(maps)):
         basis = _spatial_basis(field, positions.to(maps), covariance)
         problem = _Problem(maps, basis, channel_variance, covariance, n_features)
-        for block in voxel_blocks(n_voxels, max(len(maps), maps[0].numel() // 4)):
-            loadings, estimates = problem.spectrum.estimates(responses[:, block])
-            best_estimate[block] = torch.minimum(best_estimate[block], estimates.amin(dim=0))
-            close = (estimates.amin(dim=0) <= (1 + min(0.01, 10 / len(maps))) * best_estimate[block]).nonzero()[:, 0]
-            voxels = close + block.start
-            solution = problem.spectrum.solve(responses.T[voxels].T, (loadings[:, close], estimates[:, close]))
-            errors = solution.errors.square().sum(dim=0)
-            better = errors < best_error[voxels]
-            voxels = voxels[better]
-            best_error[voxels], fit.field[voxels] = errors[better], number
-            fit.held_out.T[voxels] = responses.T[voxels] - solution.errors.T[better]
-            fit.weights[voxels] = problem.weights(solution.coefficients[:, better]).to(dtype)
+        for search in searches:
+            search.try_field(number, problem)
     return fit

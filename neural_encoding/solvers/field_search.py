@@ -5,18 +5,20 @@
 # %% auto #0
 __all__ = ['FieldFit', 'search_fields']
 
-# %% ../../nbs/3_solvers/34_field_search.ipynb #c2
+# %% ../../nbs/3_solvers/34_field_search.ipynb #590e3b19
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from ..hardware import product
 from ..memory import reusing_memory, voxel_blocks
-from .ridge import centre_responses
+from .gaps import cells, centre_responses, cohorts, fill_gaps, run_of
+from .groups import group_numbers
 
-# %% ../../nbs/3_solvers/34_field_search.ipynb #c4
+# %% ../../nbs/3_solvers/34_field_search.ipynb #e9dad8e2
 _TERMS = 16
 
 
@@ -37,21 +39,34 @@ class _Inverses:
 
     def __call__(self, rows: Tensor) -> Tensor:
         "`(n, size)` to `(n_penalties, n, size)`."
-        half = torch.linalg.solve_triangular(self.factors.mT, rows, upper=True, left=False)
-        weak = torch.linalg.solve_triangular(self.factors, half, upper=False, left=False)
-        if not len(self.series):
-            return weak
+        weak = self._weak(self.factors, rows)
+        return torch.cat([torch.tensordot(self.series, self._terms(rows), dims=1), weak]) if len(self.series) else weak
+
+    def each(self, rows: Tensor, penalty: Tensor) -> Tensor:
+        "`(n, size)` to `(n, size)`, each row at its own `penalty`, counted from 0."
+        solved, is_strong = torch.empty_like(rows), penalty < len(self.series)
+        if is_strong.any():
+            solved[is_strong] = (self.series[penalty[is_strong]].T[:, :, None] * self._terms(rows[is_strong])).sum(0)
+        for weak in penalty[~is_strong].unique().tolist():
+            solved[penalty == weak] = self._weak(self.factors[weak - len(self.series)], rows[penalty == weak])
+        return solved
+
+    def _weak(self, factors: Tensor, rows: Tensor) -> Tensor:
+        half = torch.linalg.solve_triangular(factors.mT, rows, upper=True, left=False)
+        return torch.linalg.solve_triangular(factors, half, upper=False, left=False)
+
+    def _terms(self, rows: Tensor) -> Tensor:
         terms = [rows, product(rows, self.gram.T).mul_(2 / self.bound).sub_(rows)]
         while len(terms) < _TERMS:
             terms.append(product(terms[-1], self.gram.T).mul_(4 / self.bound).sub_(terms[-1], alpha=2).sub_(terms[-2]))
-        return torch.cat([torch.tensordot(self.series, torch.stack(terms), dims=1), weak])
+        return torch.stack(terms)
 
-# %% ../../nbs/3_solvers/34_field_search.ipynb #c7
+# %% ../../nbs/3_solvers/34_field_search.ipynb #4486614d
 class _Ridges:
     "One field's regressions on the first `n_learning` rows of `x`."
 
     def __init__(self, x: Tensor, n_learning: int, penalties: Tensor) -> None:
-        self.x, self.is_dual = x[:n_learning], x.shape[1] > n_learning
+        self.x, self.new, self.is_dual = x[:n_learning], x[n_learning:], x.shape[1] > n_learning
         if self.is_dual:
             gram, new = product(x, self.x.T).tensor_split([n_learning])
         else:
@@ -63,10 +78,19 @@ class _Ridges:
         return responses if self.is_dual else product(responses, self.x)
 
     def weights(self, right_sides: Tensor, penalty: Tensor) -> Tensor:
-        solved = self.inverses(right_sides)[penalty, torch.arange(len(penalty))]
+        solved = self.inverses.each(right_sides, penalty)
         return solved @ self.x if self.is_dual else solved
 
-# %% ../../nbs/3_solvers/34_field_search.ipynb #c9
+    def filled(self, responses: Tensor, missing: Tensor, penalty: Tensor) -> Tensor:
+        "`(n_voxels, n_learning)` responses, with the predictions of a fit to the others in place of the `missing`."
+
+        def residuals(values: Tensor, voxels: Tensor) -> Tensor:  # the dual solution is a multiple of them
+            solved = self.inverses.each(self.right_sides(values), penalty[voxels])
+            return solved if self.is_dual else values - product(solved, self.x.T)
+
+        return fill_gaps(residuals, responses, missing)
+
+# %% ../../nbs/3_solvers/34_field_search.ipynb #d7b4aea6
 class FieldFit(NamedTuple):
     "Each voxel's best regression. Weights apply to pooled features as they came, not to z-scores."
 
@@ -77,6 +101,61 @@ class FieldFit(NamedTuple):
     bias: Tensor  # (n_voxels,)
 
 
+class _Block:
+    "Some `voxels`' `(n_images, n_voxels)` responses, of which the first `n_learning` are learned from."
+
+    def __init__(self, voxels: Tensor, responses: Tensor, n_learning: int) -> None:
+        learning, validation = responses.tensor_split([n_learning])
+        self.voxels, self.missing = voxels.to(responses.device), learning.T.isnan().contiguous()
+        self.learning = learning.T.where(~self.missing, centre_responses(learning)[1][:, None]).contiguous()
+        self.measured, self.validation, self.has_gaps = (
+            ~validation.isnan(),
+            validation.nan_to_num(),
+            self.missing.any(1),
+        )
+
+    def improve(self, ridges: _Ridges, to_beat: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        "The voxels whose error falls under `to_beat`, with their penalties, errors and weights."
+        right = ridges.right_sides(self.learning.to(ridges.x))
+        predictions = product(ridges.to_predictions, right.T).unflatten(0, (-1, len(self.validation)))
+        errors = predictions.sub_(self.validation).square_().mul_(self.measured).sum(dim=1)
+        error, penalty = errors.to(to_beat).min(dim=0)
+        if len(again := ((error < to_beat) & self.has_gaps).nonzero()[:, 0]):
+            tried = (penalty[again] + penalty.new_tensor([[-1], [0], [1]])).clamp(0, len(errors) - 1).flatten()
+            thrice = again.repeat(3)
+            filled = ridges.filled(self.learning[thrice].to(right), self.missing[thrice], tried)
+            found = product(ridges.weights(ridges.right_sides(filled), tried), ridges.new.T).T
+            errors = (found - self.validation[:, thrice]).square_().mul_(self.measured[:, thrice]).sum(dim=0)
+            error[again], best = errors.to(to_beat).view(3, -1).min(dim=0)
+            best = best * len(again) + torch.arange(len(again), device=best.device)
+            penalty[again], right[again] = tried[best], ridges.right_sides(filled[best])
+            won = error[again] < to_beat[again]
+            self.learning[again[won]] = filled[best[won]].to(self.learning)
+        better = (error < to_beat).nonzero()[:, 0]
+        return self.voxels[better], penalty[better], error[better], ridges.weights(right[better], penalty[better])
+
+# %% ../../nbs/3_solvers/34_field_search.ipynb #269b9db5
+def _learning_first(rows: Tensor, n_learning: int, groups: Tensor) -> tuple[Tensor, int]:
+    "A cohort's `rows`, and how many are for learning. If it lacks either kind, a tenth of its groups validate."
+    if 0 < (count := int((rows < n_learning).sum())) < len(rows):
+        return rows, count
+    labels, place = groups[rows].unique(return_inverse=True)
+    is_held = (place if len(labels) > 1 else torch.arange(len(rows))) % 10 == 1
+    return torch.cat([rows[~is_held], rows[is_held]]), int((~is_held).sum())
+
+
+def _z_scores(features: Tensor, n_learning: int, floor: float, weakest: float) -> tuple[Tensor, Tensor, Tensor]:
+    "The z-scores and a constant, with the mean and scale that gave them."
+    # The Gram matrix's rounding error must stay far below the weakest penalty.
+    dtype = torch.float32 if weakest > 3e-5 * n_learning * features.shape[1] else torch.float64
+    mean = features[:n_learning].mean(dim=0)
+    x = nn.functional.pad(features - mean, (0, 1), value=1).to(dtype)
+    sd = x[:n_learning, :-1].square().mean(dim=0).sqrt()
+    scale = 1 / (sd + floor * sd.mean() + 1e-6)
+    x[:, :-1] *= scale
+    return x, mean, scale.to(mean)
+
+# %% ../../nbs/3_solvers/34_field_search.ipynb #8e015a3e
 @reusing_memory()
 def search_fields(
     pooled: Iterable[Tensor],  # each field's `(n_images, n_channels)` features, the learning images first
@@ -84,43 +163,33 @@ def search_fields(
     validation: Tensor,  # those of the other images
     penalties: Sequence[float],
     floor: float = 0,  # this share of the channels' mean s.d. is added to each one's
+    groups: ArrayLike | None = None,  # of all the images, for voxels that were measured on no validation image
 ) -> FieldFit:
     "Fit every field at every penalty to every voxel, and keep each voxel's best."
-    n_learning, n_voxels = learning.shape
-    centred, means = centre_responses(learning)
-    responses, measured, validation = (
-        (centred + means.nan_to_num()).T.contiguous(),
-        ~validation.isnan(),
-        validation.nan_to_num(),
-    )
+    responses, searches = torch.cat([learning, validation]), []
+    numbers = group_numbers(groups, len(responses))
+    for own, voxels in cohorts(responses):
+        rows, count = _learning_first(own, len(learning), numbers)
+        order, parts = (
+            torch.searchsorted(own, rows),
+            voxel_blocks(len(voxels), count + len(penalties) * len(rows[count:])),
+        )
+        blocks = [_Block(voxels[part], responses[cells(own, voxels[part])][order], count) for part in parts]
+        searches.append((run_of(rows) if torch.equal(rows, own) else rows, count, blocks))
+    del responses
     descending = learning.new_tensor(sorted(penalties, reverse=True))  # a tie goes to the strongest
     for field, features in enumerate(pooled):
         if not field:
-            error, zeros = learning.new_full((n_voxels,), torch.inf), learning.new_zeros(n_voxels)
-            best = FieldFit(zeros.long(), zeros.clone(), error, zeros[:, None].repeat(1, features.shape[1]), zeros)
-            # The Gram matrix's rounding error must stay far below the weakest penalty.
-            dtype = torch.float32 if min(penalties) > 3e-5 * n_learning * features.shape[1] else torch.float64
-        mean = features[:n_learning].mean(dim=0)
-        x = nn.functional.pad(features - mean, (0, 1), value=1).to(dtype)
-        sd = x[:n_learning, :-1].square().mean(dim=0).sqrt()
-        scale = 1 / (sd + floor * sd.mean() + 1e-6)
-        x[:, :-1] *= scale
-        ridges = _Ridges(x, n_learning, descending.to(dtype))
-        for block in voxel_blocks(n_voxels, max(n_learning, len(ridges.to_predictions))):
-            right = ridges.right_sides(responses[block].to(dtype))
-            predictions = product(ridges.to_predictions, right.T).unflatten(0, (len(descending), -1))
-            errors = predictions.sub_(validation[:, block]).square_().mul_(measured[:, block]).sum(dim=1)
-            error, penalty = errors.to(learning.dtype).min(dim=0)
-            if (improves := error < best.error[block]).any():
-                weights = ridges.weights(right[improves], penalty[improves]).to(mean)
-                weight = weights[:, :-1] * scale.to(mean)
-                found: tuple[Any, ...] = (
-                    field,
-                    descending[penalty[improves]],
-                    error[improves],
-                    weight,
-                    weights[:, -1] - weight @ mean,
-                )
+            zeros = learning.new_zeros(learning.shape[1])
+            weight = zeros[:, None].repeat(1, features.shape[1])
+            best = FieldFit(zeros.long(), zeros + descending[0], zeros + torch.inf, weight, zeros)
+        for chosen, count, blocks in searches:
+            x, mean, scale = _z_scores(features[chosen], count, floor, min(penalties))
+            ridges = _Ridges(x, count, descending.to(x))
+            for block in blocks:
+                voxels, penalty, error, weights = block.improve(ridges, best.error[block.voxels])
+                weight, constant = weights[:, :-1].to(mean) * scale, weights[:, -1].to(mean)
+                found: tuple[Any, ...] = (field, descending[penalty], error, weight, constant - weight @ mean)
                 for kept, new in zip(best, found):
-                    kept[block][improves] = new
+                    kept[voxels] = new
     return best

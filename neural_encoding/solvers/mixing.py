@@ -9,7 +9,7 @@ __all__ = ['mix', 'mixed']
 import torch
 from torch import Tensor
 
-# %% ../../nbs/3_solvers/36_mixing.ipynb #c5
+# %% ../../nbs/3_solvers/36_mixing.ipynb #3a63212e
 def _descend(gram: Tensor, target: Tensor) -> Tensor:
     "Minimise `a'Ga - 2a't` over `a >= 0`, a coordinate at a time, for a batch of small problems."
     weights, diagonal = torch.zeros_like(target), gram.diagonal(dim1=1, dim2=2).clamp(min=1e-12)
@@ -27,9 +27,8 @@ def mix(predictions: list[Tensor], responses: Tensor, pull: float = 10.0) -> Ten
     "The `(n_members, n_voxels)` weights of `(n_stimuli, n_voxels)` predictions of standardised `responses`."
     measured, grams, targets = ~responses.isnan(), [], []
     for voxels in torch.arange(responses.shape[1]).split(512):
-        members = (
-            (torch.stack([part[:, voxels] for part in predictions]) * measured[:, voxels]).permute(2, 0, 1).double()
-        )
+        members = torch.stack([part[:, voxels] for part in predictions]).masked_fill_(~measured[:, voxels], 0)
+        members = members.permute(2, 0, 1).double()
         grams.append(members @ members.mT)
         targets.append((members @ responses[:, voxels].nan_to_num().T.double()[:, :, None])[:, :, 0])
     gram, target = torch.cat(grams), torch.cat(targets)
