@@ -34,12 +34,12 @@ def record_of(net: Any, name: str) -> Record:
         return {"architecture": architecture, "arguments": arguments}
     return architecture
 
-# %% ../../nbs/2_nets/18_records.ipynb #c3e9ba07
+# %% ../../nbs/2_nets/18_records.ipynb #0e654a36
 def read_record(record: Record) -> tuple[str, dict[str, Any]]:
     "The architecture and the arguments of a `record`."
     import timm
 
-    parts = record if isinstance(record, dict) else {"architecture": record}
+    parts: dict[str, Any] = record if isinstance(record, dict) else {"architecture": record}
     name, arguments = parts.get("architecture"), parts.get("arguments", {})
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError(f"This is no record of a backbone: {record!r:.200}")
