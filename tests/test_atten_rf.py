@@ -113,8 +113,8 @@ def test_a_stack_resumes_its_trained_members(small, tmp_path, monkeypatch, caplo
 
 @pytest.mark.parametrize("variant", [{"grid": 6}, {"atten_rf": False}, {"grid": 2, "field_learning_rate": 0.2}])
 def test_no_field_dies(variant):
-    data = ne.simulate(500, 4, image_size=64, n_test=150, noise=2.5, seed=5)
+    data = ne.simulate(900, 8, image_size=64, n_test=200, noise=2.5, seed=5)
     small = {"backbone": "resnet18.a1_in1k", "image_size": 64, "width": 16, "max_words": 3, "tune": False}
-    model = ne.fit(data, "atten-rf", **small, epochs=3, **variant)
-    assert model.run.predictions.std(axis=0).min() > 0.02
-    assert model.run.scores.pcc.mean() > 0.12
+    model = ne.fit(data, "atten-rf", **small, epochs=4, **variant)
+    assert model.run.predictions.std(axis=0).min() > 0.05
+    assert model.run.scores.pcc.mean() > 0.2

@@ -15,10 +15,11 @@ def pooling_matrix(side: int, grid: int) -> Tensor:
     along_one_axis = nn.functional.adaptive_avg_pool1d(torch.eye(side), grid).T.contiguous()
     return torch.kron(along_one_axis, along_one_axis)
 
-# %% ../../nbs/2_nets/23_grid.ipynb #c7
+# %% ../../nbs/2_nets/23_grid.ipynb #eb4ff824
 def field_penalty(attention: Tensor, fields: Tensor) -> Tensor:
     "Equation 11 for `(n_images, n_positions)` attention and `(n_voxels, n_positions)` fields."
     n_positions = fields.shape[1]
+    attention = attention * (n_positions / 14**2)
     eye = torch.eye(round(n_positions**0.5), device=fields.device)
     second_difference = 2 * eye - eye[1:].T @ eye[:-1] - eye[:-1].T @ eye[1:]
     laplacian = torch.kron(second_difference, eye) + torch.kron(eye, second_difference)
