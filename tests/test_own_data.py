@@ -16,7 +16,7 @@ from scipy.io import savemat
 
 import neural_encoding as ne
 from neural_encoding.data.folder import read_folder
-from neural_encoding.data.tables import read_numbers
+from neural_encoding.data.formats.text import read_numbers
 
 NAMES = [f"{number:02}.png" for number in range(12)]
 MATRIX = np.random.default_rng(0).normal(size=(12, 5)).astype(np.float32)
@@ -143,7 +143,7 @@ def split_copies(own):
 
 
 FAULTS = {
-    "transposed": lambda own: np.save(own / "responses.npy", MATRIX.T),
+    "12 trials but 11 rows": lambda own: np.save(own / "responses.npy", MATRIX[1:]),
     "np.save('responses.npy'": lambda own: np.save(own / "responses.npy", {"betasmd": VOLUMES}),
     "responses.npy: it is truncated": lambda own: (path := own / "responses.npy").write_bytes(path.read_bytes()[:-4]),
     "responses.csv and responses.npy; keep one": lambda own: write(own / "responses.csv", "1"),
@@ -154,7 +154,7 @@ FAULTS = {
         {"image": NAMES, "group": "a", "split": ["train", "test"] * 6}
     ).to_csv(own / "trials.csv"),
     "lists no trials": lambda own: write(own / "trials.csv", "image\n"),
-    "name no stimulus: they have '00'": lambda own: write(own / "captions.csv", "image,caption\n00,a dog\n"),
+    "name no stimulus: they have 'dog'": lambda own: write(own / "captions.csv", "image,caption\ndog,a dog\n"),
     "shape of one trial, (5,)": lambda own: np.save(own / "mask.npy", np.ones((3, 4, 5))),
     "No voxel has a value above 0": lambda own: np.save(own / "mask.npy", np.zeros(5)),
     "must hold whole numbers": lambda own: np.save(own / "labels.npy", np.linspace(0, 1, 5)),
@@ -221,4 +221,4 @@ def test_the_digest_covers_what_a_run_keeps_and_survives_saving(own, tmp_path):
 def test_whatever_pandas_writes_is_read_back(tmp_path_factory, matrix, marks, header, index):
     path = tmp_path_factory.getbasetemp() / "numbers.csv"
     pd.DataFrame(matrix).to_csv(path, sep=marks[0], decimal=marks[1], header=header, index=index and header)
-    np.testing.assert_array_equal(read_numbers(path, NAMES[: len(matrix)]), matrix)
+    np.testing.assert_array_equal(read_numbers(path, len(matrix)).values, matrix)

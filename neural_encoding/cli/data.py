@@ -48,20 +48,27 @@ def _prepare(read: Callable[[], Dataset], out: Path, stable: str | None, overwri
     selection = f"\nKept up to {data.meta['stable']} stable voxels in each ROI" if stable else ""
     print(f"{data}{selection}\nSaved in {out}")
 
-# %% ../../nbs/7_interfaces/71_data_commands.ipynb #c5
+# %% ../../nbs/7_interfaces/71_data_commands.ipynb #597970f1
 @prepare.command()
 def folder(
     source: Annotated[Path, typer.Argument(help="A folder with images/, trials.csv and responses.")],
     out: Out,
     responses: Annotated[
         list[Path] | None,
-        typer.Option(help="A .npy, .csv, .mat, HDF5, NIfTI or GIFTI file. Repeat it for each session or hemisphere."),
+        typer.Option(
+            help="A file of matrices, volumes or surfaces, or a folder or quoted pattern of them. May be repeated."
+        ),
     ] = None,
     mask: Annotated[list[Path] | None, typer.Option(help="Keep the voxels where this file is above 0.")] = None,
     labels: Annotated[
-        list[Path] | None, typer.Option(help="A file with each voxel's ROI as a number; rois.csv names them.")
+        list[Path] | None, typer.Option(help="An atlas, whose numbers rois.csv names, or a file for each ROI.")
     ] = None,
-    variable: Annotated[str | None, typer.Option(help="The array to read from a .mat or HDF5 file.")] = None,
+    variable: Annotated[str | None, typer.Option(help="The array to read from a .mat, HDF5 or .npz file.")] = None,
+    align: Annotated[
+        str | None,
+        typer.Option(help="For a mask on another grid: space resamples it; index ignores a header that is off."),
+    ] = None,
+    order: Annotated[str | None, typer.Option(help="How volumes were flattened: C (NumPy) or F (MATLAB).")] = None,
     subject: Annotated[str, typer.Option(help="The subject's number or name, for the record.")] = "1",
     rois: Rois = None,
     stable: Stable = None,
@@ -72,7 +79,9 @@ def folder(
 
     def read() -> Dataset:
         name = int(subject) if subject.isdecimal() else subject
-        data = read_folder(source, responses, mask=mask, labels=labels, variable=variable, subject=name)
+        data = read_folder(
+            source, responses, mask=mask, labels=labels, variable=variable, align=align, order=order, subject=name
+        )
         return data.select_rois(rois) if rois else data
 
     _prepare(read, out, stable, overwrite)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ROI_GROUPS', 'areas_of', 'release_and_tr', 'response_patterns', 'run_list_pattern', 'read_bold5000']
 
-# %% ../../nbs/1_data/26_bold5000.ipynb #0422fef6
+# %% ../../nbs/1_data/26_bold5000.ipynb #2f86801c
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,17 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .arrays import read_npy, read_variable
+from .arrays import read_npy
 from .captions import coco_id
 from .coco import annotate
 from .dataset import Dataset, match_rois
+from .formats.variables import read_variable
 from .layout import Tree, provenance, subject_number
 from .tables import read_text
 from ..files import PathLike
 from ..progress import say, warn
 
-# %% ../../nbs/1_data/26_bold5000.ipynb #c5
+# %% ../../nbs/1_data/26_bold5000.ipynb #5cdd5e7c
 ROI_GROUPS = {
     side + area: side[0] + ("L" if area == "EarlyVis" else "H")
     for side in ("LH", "RH")
@@ -62,7 +63,7 @@ def response_patterns(subject: int, tr: str | None, roi: str) -> list[str]:
 
 def _read_roi(path: Path, roi: str, release: int, n_trials: int) -> NDArray[Any]:
     names = [roi, *_MISSPELT.get(roi, [])]
-    values = read_npy(path) if path.suffix == ".npy" else read_variable(path, names, or_only=release == 2)[1]
+    values = read_npy(path) if path.suffix == ".npy" else read_variable(path, names, or_only=release == 2)
     if values.ndim != 2 or len(values) != n_trials:
         raise ValueError(f"{roi} in {path} has shape {values.shape}, but the list of images has {n_trials} trials")
     return values

@@ -5,78 +5,87 @@
 # %% auto #0
 __all__ = ['read_folder', 'load_dataset', 'open_dataset']
 
-# %% ../../nbs/1_data/17_folder.ipynb #81821e28
-from collections.abc import Collection, Sequence
-from pathlib import Path
+# %% ../../nbs/1_data/17_folder.ipynb #255a43a8
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PureWindowsPath
 
 import pandas as pd
 
 from .captions import read_captions
 from .categories import read_categories
 from .dataset import Dataset
+from .formats.files import list_files
+from .formats.names import PICTURES, match_names
+from .formats.recording import SUFFIXES, TEXT, suffix_of
+from .formats.surfaces import hemisphere_in
+from .images import image_files
 from .layout import provenance
-from .responses import SUFFIXES, read_responses
+from .responses import Selection, read_responses
 from .storage import read_dataset
-from .tables import composed, read_table
+from .tables import composed, read_table, with_numbers
+from .voxel_table import with_voxel_table
 from ..files import PathLike
 from ..progress import warn
 
-# %% ../../nbs/1_data/17_folder.ipynb #c5
-def _read_trials(path: Path) -> pd.DataFrame:
-    trials = read_table(path, ["image"])
+# %% ../../nbs/1_data/17_folder.ipynb #023bad06
+def _image_files(folder: Path, names: pd.Series) -> dict[str, tuple[str, Path]]:
+    "The name and file of the image that each of `names` means."
+    found = {name: (name, folder / name) for name in names if (folder / name).is_file()}
+    if others := [name for name in names.unique() if name not in found]:
+        files = image_files(folder) if folder.is_dir() else []
+        on_disk = {composed(path.relative_to(folder).as_posix()): path for path in files}
+        alike = match_names(names, on_disk)
+        for name in (name for name in others if name in alike):
+            if Path(name).suffix.lower() not in set(PICTURES) - {on_disk[alike[name]].suffix.lower()}:
+                found[name] = alike[name], on_disk[alike[name]]
+        if missing := [name for name in others if name not in found]:
+            stem = PureWindowsPath(missing[0]).stem.lower()
+            near = [name for name in on_disk if Path(name).stem.lower() == stem]
+            raise FileNotFoundError(
+                f"{folder / missing[0]} is named in trials.csv but is missing ({len(missing)} missing in all)"
+                + (f"; did you mean {' or '.join(near[:3])}?" if near else "")
+            )
+    return found
+
+
+def _read_trials(path: Path) -> tuple[pd.DataFrame, dict[str, Path]]:
+    "The trials as text, and the file of each image."
+    trials = read_table(path, ["image"]).drop(columns="unnamed: 0", errors="ignore")
     if trials.empty:
         raise ValueError(f"{path} lists no trials")
     for column in trials.columns.intersection(["image", "split", "session", "group"]):
         if (trials[column] == "").any():
             raise ValueError(f"{path}, line {trials.index[trials[column] == ''][0]}: {column} is empty")
+    files = _image_files(path.parent / "images", trials.image)
+    trials["image"] = [files[name][0] for name in trials.image]
     if "split" in trials:
         trials["split"] = trials.split.str.lower()
     for column, several in [("split", "both splits"), ("group", "two groups")]:
         if column in trials and ((counts := trials.groupby("image")[column].nunique()) > 1).any():
             raise ValueError(f"{path} puts {counts.idxmax()} in {several}; all its trials must be in one")
-    return trials
+    return trials, dict(files.values())
 
 
-def _image_paths(folder: Path, names: pd.Series) -> list[Path]:
-    on_disk = {composed(path.name): path for path in folder.glob("*")}
-    paths = [on_disk.get(name, folder / name) for name in names]
-    if missing := [path for path in paths if not path.is_file()]:
-        alike = [path.name for path in on_disk.values() if path.stem.lower() == missing[0].stem.lower()]
-        raise FileNotFoundError(
-            f"{missing[0]} is named in trials.csv but is missing ({len(missing)} missing in all)"
-            + (f"; did you mean {alike[0]}?" if alike else "")
-        )
-    return paths
+def _more_of_trials(path: Path, trials: pd.DataFrame, beside_responses: pd.DataFrame) -> pd.DataFrame:
+    "The columns that describe single trials: those of trials.csv, then those that the file of responses has."
+    more = beside_responses.drop(columns=trials.columns, errors="ignore").set_axis(trials.index)
+    for name in more.columns.intersection(["split", "session", "group"]):
+        warn(f"The responses' column {name} is kept as given_{name}; to act, it must be in {path}")
+        more = more.rename(columns={name: f"given_{name}"})
+    return with_numbers(path, trials.drop(columns=["image", "split", "group"], errors="ignore").join(more), ["session"])
 
-# %% ../../nbs/1_data/17_folder.ipynb #2eeb7fa9
-def _check_coverage(named: Collection[str], images: pd.Series, what: str) -> None:
-    strangers = sorted(set(named) - set(images))
-    if strangers and len(strangers) == len(named):
+# %% ../../nbs/1_data/17_folder.ipynb #2c87e9ed
+def _by_image[Value](named: Mapping[str, Value], images: pd.Series, what: str) -> dict[str, Value]:
+    "`named` under the names of `images`."
+    matches = match_names(named, images)
+    strangers = sorted(set(named) - set(matches))
+    if strangers and not matches:
         raise ValueError(f"{what} name no stimulus: they have {strangers[0]!r}, and trials.csv has {images.iloc[0]!r}")
     if strangers:
         warn(f"{what} name {len(strangers)} images that are not in trials.csv, such as {strangers[0]!r}")
-
-
-def _supercategories(path: Path, images: pd.Series) -> pd.Series:
-    commonest = pd.Series(read_categories(path.parent), dtype=str)
-    _check_coverage(commonest.index, images, f"The rows of {path}")
-    return images.map(commonest).fillna("")
-
-
-def _read_rois(path: Path) -> list[str]:
-    table = read_table(path, ["roi"])
-    if "voxel" in table:
-        numbers = pd.to_numeric(table.voxel, errors="coerce")
-        if (
-            numbers.is_unique
-            and numbers.max() - numbers.min() == len(table) - 1
-            and not numbers.is_monotonic_increasing
-        ):
-            raise ValueError(
-                f"{path} is not in the order of its voxel column. Its rows go with the responses' columns one by "
-                "one: sort it by voxel or, if it is right as it stands, rename that column"
-            )
-    return list(table.roi)
+    exact = {name: named[name] for name in images if name in named}
+    return {image: named[name] for name, image in matches.items()} | exact
 
 
 def _roi_names(path: Path) -> dict[int, str]:
@@ -87,60 +96,62 @@ def _roi_names(path: Path) -> dict[int, str]:
     return dict(zip(numbers.astype(int), table.roi))
 
 
-_Files = PathLike | Sequence[PathLike] | None
+_Files = PathLike | Iterable[PathLike] | None
 
 
 def _files(given: _Files, folder: Path, stem: str) -> list[Path]:
-    "The `given` files, or else those like responses.npy, or lh.responses.func.gii and its twin."
-    if given:
-        return [Path(path) for path in (given if isinstance(given, list | tuple) else [str(given)])]
-    paths = sorted(path for prefix in ("", "lh.", "rh.") for path in folder.glob(f"{prefix}{stem}.*"))
-    paths = [path for path in paths if path.name.lower().endswith(SUFFIXES)]
+    "The `given` files, or else those like responses.npy, or lh.responses.func.gii and its twin, or in responses/."
+    if given is not None and (named := [given] if isinstance(given, str | os.PathLike) else list(given)):
+        return list_files(map(Path, named))
+    found = sorted(path for prefix in ("", "lh.", "rh.") for path in folder.glob(f"{prefix}{stem}[.+]*"))
+    paths = list_files(path for path in found if path.name.lower().endswith(SUFFIXES) and path.suffix != ".txt")
     if stem == "labels":  # a labels.csv is far more often about the images than the voxels
-        paths = [path for path in paths if path.suffix not in (".csv", ".tsv")]
-    if len(paths) > 1 and not (len(paths) == 2 and all(path.suffix == ".gii" for path in paths)):
+        paths = [path for path in paths if suffix_of(path) not in TEXT]
+    are_twins = {hemisphere_in(path.name) for path in paths} == {"lh", "rh"} or all(p.suffix == ".gii" for p in paths)
+    if len(paths) > 1 + are_twins:
         raise ValueError(f"{folder} holds {' and '.join(path.name for path in paths)}; keep one, or give --{stem}")
+    if stem == "responses" and not paths:
+        return list_files(path for path in (folder / stem, folder / "responses.txt") if path.exists())
     return paths
 
-# %% ../../nbs/1_data/17_folder.ipynb #c8
+# %% ../../nbs/1_data/17_folder.ipynb #2b13d581
 def read_folder(
     folder: PathLike,
-    responses: _Files = None,  # by default the folder's responses.*
+    responses: _Files = None,  # files, a folder or a pattern; by default the folder's responses.*
     *,
     mask: _Files = None,  # by default the folder's mask.*, if any
     labels: _Files = None,  # by default the folder's labels.*, if any
-    variable: str | None = None,  # the array's name in a .mat or HDF5 file that holds several
+    variable: str | None = None,  # the array's name in a .mat, HDF5 or .npz file that holds several
+    align: str | None = None,  # for a mask on another grid: `space` resamples it, and `index` ignores the headers
+    order: str | None = None,  # for flattened volumes: `C` as NumPy flattens them, or `F` as MATLAB does
     subject: int | str = 1,  # only recorded
 ) -> Dataset:
     "The dataset in `folder`. Its images stay in their files."
     folder = Path(folder)
-    trials = _read_trials(folder / "trials.csv")
+    trials, files = _read_trials(folder / "trials.csv")
     stimuli = trials.drop_duplicates("image").filter(["image", "split", "group"]).reset_index(drop=True)
-    images = _image_paths(folder / "images", stimuli.image)
-    if (folder / "categories.csv").exists():
-        stimuli["supercategory"] = _supercategories(folder / "categories.csv", stimuli.image)
-    captions = read_captions(folder)
-    _check_coverage(captions, stimuli.image, f"The captions in {folder}")
+    if (path := folder / "categories.csv").exists():
+        categories = _by_image(read_categories(folder), stimuli.image, f"The rows of {path}")
+        stimuli["supercategory"] = [categories.get(name, "") for name in stimuli.image]
+    captions = _by_image(read_captions(folder), stimuli.image, f"The captions in {folder}")
 
     paths, labels = _files(responses, folder, "responses"), _files(labels, folder, "labels")
     if not paths:
         raise FileNotFoundError(
             f"{folder} has no responses.npy, or responses in another format; see `prepare folder --responses`"
         )
-    names = _roi_names(folder / "rois.csv") if labels and (folder / "rois.csv").exists() else None
-    masks = _files(mask, folder, "mask")
-    recording = read_responses(paths, masks, labels, names=names, variable=variable, trials=trials.image)
-    sources, rois = ["trials.csv", *(path.name for path in paths)], None
-    if not labels and (folder / "voxels.csv").exists():
-        sources, rois = [*sources, "voxels.csv"], _read_rois(folder / "voxels.csv")
+    names = _roi_names(folder / "rois.csv") if labels and (folder / "rois.csv").exists() else {}
+    selection = Selection(_files(mask, folder, "mask"), labels, names, align, order)
+    recording, n_places = read_responses(paths, trials, selection, variable)
+    if (folder / "voxels.csv").exists():
+        recording.voxels = with_voxel_table(folder / "voxels.csv", recording.voxels, n_places, bool(labels))
     try:
         return Dataset.from_arrays(
-            images,
+            [files[name] for name in stimuli.image],
             recording.values,
             shown=pd.factorize(trials.image)[0],
-            sessions=trials.get("session"),
+            trials=_more_of_trials(folder / "trials.csv", trials, recording.trials),
             captions=[captions.get(name, []) for name in stimuli.image],
-            rois=rois,
             stimuli=stimuli,
             voxels=recording.voxels,
             meta=provenance("folder", subject, folder) | recording.meta,
@@ -148,7 +159,7 @@ def read_folder(
             copy=False,
         )
     except ValueError as error:
-        raise ValueError(f"In {folder} ({', '.join(sources)}): {error}") from error
+        raise ValueError(f"In {folder} (trials.csv, {paths[0].name}): {error}") from error
 
 
 def load_dataset(path: PathLike) -> Dataset:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPACES', 'DESIGN', 'STIMULUS_TABLE', 'BRICK', 'SubjectFiles', 'look_up_images', 'read_nsd']
 
-# %% ../../nbs/1_data/25_nsd.ipynb #c2
+# %% ../../nbs/1_data/25_nsd.ipynb #cdd98611
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -19,9 +19,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .arrays import open_image, read_map, read_variable, read_voxels, reading
+from .arrays import open_image, read_map, reading
 from .coco import annotate
 from .dataset import Dataset, match_rois
+from .formats.variables import read_variable
+from .formats.volumes import read_voxels
 from .images import Images, as_ppm
 from .layout import provenance, subject_number
 from neural_encoding.data.regions import (
@@ -140,11 +142,11 @@ def _read_trials(sessions: list[list[Path]], voxels: pd.DataFrame, per_session: 
         list(track(pool.map(read, range(len(sessions))), "Reading sessions", len(sessions)))
     return trials.reshape(-1, len(voxels))
 
-# %% ../../nbs/1_data/25_nsd.ipynb #c11
+# %% ../../nbs/1_data/25_nsd.ipynb #d29643b2
 def _read_design(path: Path, subject: int, n_sessions: int, per_session: int) -> tuple[Rows, Rows]:
     "The nsdId of each trial, and those of the shared images."
     names = ("masterordering", "subjectim", "sharedix")
-    order, images, shared = (read_variable(path, [name])[1].astype(np.intp) - 1 for name in names)
+    order, images, shared = (read_variable(path, [name]).astype(np.intp) - 1 for name in names)
     if order.size % per_session or order.size < n_sessions * per_session:
         raise ValueError(f"{path} lists {order.size} trials, which does not fit {n_sessions} sessions of {per_session}")
     with reading(path):

@@ -17,14 +17,16 @@ from numpy.typing import ArrayLike, NDArray
 from .cortex import N_FSAVERAGE5, fsaverage5
 from .regions import HEMISPHERES
 
-# %% ../../nbs/1_data/41_positions.ipynb #c5
+# %% ../../nbs/1_data/41_positions.ipynb #45779863
 Values = NDArray[np.float32]
 _MOST_PLACES = 512**3
 
 
 def _scatter(values: ArrayLike, places: pd.DataFrame, shape: ArrayLike | None) -> Values:
     "An array of `shape` (by default the least that will do) with each of `values` at its row of `places`."
-    values, indices = np.asarray(values, np.float32), places.to_numpy(float)
+    placed = places.notna().all(axis=1).to_numpy()
+    values, places = np.asarray(values, np.float32)[placed], places[placed]
+    indices = places.to_numpy(float)
     size = indices.max(axis=0, initial=0) + 1 if shape is None else np.atleast_1d(shape)
     outside = ~((indices >= 0) & (indices < size) & (indices == indices.round())).all(axis=1)
     if outside.any():
@@ -50,7 +52,7 @@ def sample_volume(volume: Values, points: NDArray[np.floating], labels: bool) ->
         return np.take_along_axis(found, np.isnan(found).argmin(axis=1, keepdims=True), axis=1)[:, 0]
     return np.ma.masked_array(found, np.isnan(found)).mean(axis=1).filled(np.nan).astype(np.float32)
 
-# %% ../../nbs/1_data/41_positions.ipynb #c7
+# %% ../../nbs/1_data/41_positions.ipynb #abe38176
 @dataclass(eq=False)
 class Positions:
     "Where voxels lie. Methods take `(n_voxels,)` or `(n_voxels, n_maps)` values, a row per row of `voxels`."
@@ -62,7 +64,8 @@ class Positions:
     @property
     def in_volume(self) -> bool:
         "Whether the voxels have places in a volume."
-        return {"x", "y", "z"} <= set(self.voxels)
+        xyz = self.voxels.filter(["x", "y", "z"]).select_dtypes("number")
+        return xyz.shape[1] == 3 and ("volume_shape" in self.meta or bool(((xyz >= 0) & (xyz % 1 == 0)).all(axis=None)))
 
     @property
     def on_surface(self) -> bool:
@@ -86,7 +89,7 @@ class Positions:
     def surface(self, values: ArrayLike, labels: bool = False) -> dict[str, Values]:
         "`(n_vertices, ...)` values by hemisphere. `labels` are numbers that must not be averaged."
         if self.on_surface:
-            if unknown := set(self.voxels.hemisphere) - set(HEMISPHERES):
+            if unknown := set(self.voxels.hemisphere[self.voxels.vertex.notna()]) - set(HEMISPHERES):
                 raise ValueError(f"A hemisphere is lh or rh, got {unknown.pop()!r}")
             rows, counts = self._checked(values), self.meta.get("n_vertices", {})
             sides = {side: (self.voxels.hemisphere == side).to_numpy() for side in HEMISPHERES}
