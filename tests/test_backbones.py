@@ -1,5 +1,6 @@
 """Backbones give the maps that timm defines, and a run builds its backbone again from its own folder alone."""
 
+import copy
 import json
 import shutil
 
@@ -8,9 +9,11 @@ import pytest
 import timm
 import torch
 from safetensors.torch import save_file
+from torch import nn
 
 import neural_encoding as ne
 from neural_encoding.nets.backbone import Backbone
+from neural_encoding.nets.core import Core
 from neural_encoding.nets.extraction import Extractor, Tap
 
 FAMILIES = {
@@ -67,7 +70,7 @@ def test_a_convolution_keeps_its_axes_in_a_network_with_channels_last():
     backbone, pixels = Backbone("swin_tiny_patch4_window7_224", False, 224), torch.rand(1, 224, 224, 3)
     [found] = maps_of(backbone, ["patch_embed.proj"], pixels)
     torch.testing.assert_close(found.permute(0, 3, 1, 2), backbone.net.patch_embed.proj(backbone.normalise(pixels)))
-    with pytest.raises(ValueError, match="no map, tokens or vector per image from its layer"):
+    with pytest.raises(ValueError, match="which gives no map, tokens or vector"):
         backbone.require_layers(["layers.0.blocks.0.attn"])  # a row per window
 
 
@@ -139,3 +142,124 @@ def test_a_finished_run_does_not_stand_for_other_weights_in_the_same_folder(data
     write_network(tmp_path / "net", "test_resnet", seed=1)
     with pytest.raises(FileExistsError):
         ne.fit(data, "ridge", **settings)
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_convnext", "test_vit", "xcit_nano_12_p16_224"])
+def test_images_that_are_not_square(name):
+    backbone = Backbone(name, False, (64, 128))
+    assert (backbone.image_size, backbone.frame) == ((64, 128), (64, 128))
+    assert_timms_maps(backbone, pixels := torch.rand(1, 64, 128, 3))
+    core, [last] = Core(backbone, tune=True), maps_of(backbone, backbone.stages[-1:], pixels)
+    assert core.shape == (core.side, 2 * core.side) == last.shape[1:3]
+    torch.testing.assert_close(core(*maps_of(backbone, [core.tap.layer], pixels)), last.flatten(1, 2))
+
+
+@pytest.mark.parametrize("size", [(112, 448), (224, 320)])  # the first has as many patches as 224 x 224
+def test_a_frame_that_timm_cannot_give_a_network_is_refused(size):
+    with pytest.raises(ValueError, match="hiera_tiny_224 cannot take images of"):
+        Backbone("hiera_tiny_224", False, size)
+
+
+class Mine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.act = nn.Conv2d(3, 6, 8, 8), nn.BatchNorm2d(6), nn.ReLU()
+        self.blocks = nn.ModuleList([nn.Linear(6, 5), nn.GRU(5, 4, batch_first=True)])
+        self.unused, self.gain = nn.Linear(1, 1), 1.0
+
+    def layers(self, images):
+        maps = self.conv(images.view(len(images), -1).view_as(images))  # needs the usual order in memory
+        mixed = self.act(self.norm(maps)) + maps  # folding would change the second term
+        tokens = self.blocks[0](torch.cat([mixed.mean((2, 3))[:, None], mixed.flatten(2).mT], 1))
+        states, _ = self.blocks[1](self.act(tokens))
+        return maps, tokens, states, self.gain * states[:, -1]
+
+    def forward(self, images):
+        return self.layers(images)[-1], "a label"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_your_own_module_gives_its_own_results_and_is_left_as_it_was(dtype):
+    module, pixels = Mine().double(), torch.rand(3, 24, 40, 3)
+    module.norm.running_mean += 1
+    before, backbone = copy.deepcopy(module), Backbone(module, image_size=(24, 40))
+    assert backbone.architecture.endswith("test_backbones.Mine")
+    assert backbone.stages == ["conv", "norm", "blocks.0", "blocks.1", ""]
+    with torch.no_grad():
+        found = Extractor(backbone, [Tap("conv"), Tap("blocks.0"), Tap("blocks.1"), Tap("")], dtype)(pixels)
+    assert all(layer.training for layer in module.modules()) and all(p.requires_grad for p in module.parameters())
+    torch.testing.assert_close(module.state_dict(), before.state_dict(), rtol=0, atol=0)
+    maps, tokens, states, vector = before.eval().layers(pixels.permute(0, 3, 1, 2).contiguous().double())
+    grids = [each[:, 1:].unflatten(1, (3, 5)) for each in (tokens, states)]
+    expected = [maps.permute(0, 2, 3, 1), *grids, vector[:, None, None]]
+    torch.testing.assert_close(found, [each.to(dtype) for each in expected])
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, images):
+        return self.function(images)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: x[:, :, :3, :7], (3, 7, 3)),
+        (lambda x: x.reshape(len(x), -1, 6)[:, :10], (10, 1, 6)),  # tokens on no grid are all kept
+        (lambda x: nn.functional.unfold(x, 8, stride=8).mT, (4, 4, 192)),
+        (lambda x: {"mean": x.mean((1, 2, 3))}, (1, 1, 1)),
+    ],
+)
+def test_shapes_of_a_module_without_weights(function, shape):
+    backbone = Backbone(Function(function), image_size=32)
+    assert (backbone.stages, backbone.shapes) == ([""], {"": shape})
+    assert maps_of(backbone, [""], torch.rand(3, 32, 32, 3))[0].shape == (3, *shape)
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"), [("act", "runs 2 times"), ("unused", "never runs"), ("other", "has no layer 'other'")]
+)
+def test_unusable_layers_are_refused_with_the_reason(layer, reason):
+    with pytest.raises(ValueError, match=reason):
+        Backbone(Mine(), image_size=16).require_layers([layer])
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x.argmax(1), "no map, tokens or vector of floats"),
+        (lambda x: x - x.mean(0), "other images of a batch"),
+        (nn.functional.dropout, "random in eval mode"),
+    ],
+)
+def test_unusable_modules_are_refused_with_the_reason(function, reason):
+    with pytest.raises(ValueError, match=reason):
+        Backbone(Function(function), image_size=16)
+
+
+def test_a_closure_cannot_reach_the_original():
+    module = Function(lambda images: module.norm(images))
+    module.norm = nn.BatchNorm2d(3)
+    with pytest.raises(ValueError, match="lambda or closure"):
+        Backbone(module, image_size=16)
+    assert module.norm.num_batches_tracked == 0
+    module(torch.rand(2, 3, 4, 4))
+
+
+def test_the_digest_follows_weights_and_behaviour():
+    module, digests = Mine(), []
+    for change in [lambda: None, lambda: setattr(module, "gain", 1.001), lambda: module.unused.bias.data.add_(1)]:
+        change()
+        digests += [Backbone(module, image_size=16).digest() for _ in range(2)]
+    assert digests[::2] == digests[1::2] and len(set(digests)) == 3
+    relu = Backbone("test_resnet", False, 32)
+    same, gelu = (
+        Backbone.rebuild({"architecture": "test_resnet", "arguments": {"act_layer": act}}, 32)
+        for act in ("relu", "gelu")
+    )
+    same.load_state_dict(relu.state_dict()), gelu.load_state_dict(relu.state_dict())
+    Core(same, tune=True)  # a model that tunes shares the cached trunk with one that does not
+    assert same.digest() == relu.digest() != gelu.digest()

@@ -12,21 +12,22 @@ from torch import Tensor, nn
 from .backbone import Backbone
 from .extraction import Folded, Tap, in_even_batches
 
-# %% ../../nbs/2_nets/22_core.ipynb #c5
+# %% ../../nbs/2_nets/22_core.ipynb #908088e5
 class Core(nn.Module):
-    "The backbone's last maps, from the cached maps of `tap`."
+    "The backbone's last maps, from the cached maps of `tap`. They have `shape`, whose height is `side`."
 
     def __init__(self, backbone: Backbone, tune: bool) -> None:
         super().__init__()
         self.backbone = backbone
-        self.side, _, self.n_channels = backbone.shapes[backbone.stages[-1]]
+        height, width, self.n_channels = backbone.shapes[backbone.stages[-1]]
+        self.shape, self.side = (height, width), height
         self._tuned = Folded(backbone, backbone.last_stage) if tune and backbone.last_stage else None
         self.tap = Tap(backbone.stages[-2 if self._tuned else -1])
         if self._tuned:
             self._tuned.original.requires_grad_(True).to(memory_format=torch.channels_last)
 
     def forward(self, trunk: Tensor) -> Tensor:
-        "`(n_images, height, width, channels)` to `(n_images, side², n_channels)`, in the same type."
+        "`(n_images, height, width, channels)` to `(n_images, n_places, n_channels)`, in the same type."
         if (stage := self._tuned) is None:
             return trunk.flatten(1, 2)
         weights = stage.weights(trunk.dtype)

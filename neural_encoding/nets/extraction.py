@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Folded', 'in_even_batches', 'Tap', 'Extractor']
 
-# %% ../../nbs/2_nets/21_extraction.ipynb #c2
+# %% ../../nbs/2_nets/21_extraction.ipynb #c8a9741d
 import copy
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +67,7 @@ def in_even_batches(function: Callable[[Tensor], list[Tensor]], inputs: Tensor) 
     results = [function(batch) for batch in (torch.cat([inputs, padding]) if len(padding) else inputs).split(size)]
     return [torch.cat(parts)[: len(inputs)] for parts in zip(*results)]
 
-# %% ../../nbs/2_nets/21_extraction.ipynb #31aba6ba
+# %% ../../nbs/2_nets/21_extraction.ipynb #1da69d4e
 class Tap(NamedTuple):
     "The output of `layer`, average-pooled to `grid` x `grid` if it is larger."
 
@@ -74,20 +75,27 @@ class Tap(NamedTuple):
     grid: int | None = None
 
 
-class _Finished(Exception):
-    "Leaves the network once every tap has its map."
+class _Finished(BaseException):
+    "Leaves the network once every tap has its map, past any `except Exception` in it."
 
 
 class Extractor:
-    "Maps of the `taps`, from the backbone's weights as they are when the extractor is made."
+    """Maps of the `taps` in `dtype`, from the backbone's weights as they are when the extractor is made.
+
+    A module of your own runs unfolded and in its own type; only its maps are converted.
+    """
 
     def __init__(self, backbone: Backbone, taps: Sequence[Tap], dtype: torch.dtype) -> None:
         layers = [tap.layer for tap in taps]
         backbone.require_layers(layers)
         self.backbone, self.taps, self.dtype = backbone, list(taps), dtype
-        self._folded = Folded(backbone, keep=layers)
-        with torch.no_grad():
-            self._weights = self._folded.weights(dtype)
+        self._net: nn.Module = backbone.net
+        self._forward: Callable[[Tensor], object] = backbone.net
+        if not backbone.is_own:
+            folded = Folded(backbone, keep=layers)
+            with torch.no_grad():
+                weights = folded.weights(dtype)
+            self._net, self._forward = folded.twin, lambda inputs: folded(inputs.to(dtype), weights)
 
     def shape(self, tap: Tap) -> tuple[int, int, int]:
         "The `(height, width, channels)` of a tap."
@@ -95,27 +103,26 @@ class Extractor:
         return min(height, tap.grid or height), min(width, tap.grid or width), channels
 
     def __call__(self, pixels: Tensor) -> list[Tensor]:
-        "`(n_images, size, size, 3)` pixels from 0 to 1 to an `(n_images, height, width, channels)` map per tap."
+        "`(n_images, *frame, 3)` pixels from 0 to 1 to an `(n_images, height, width, channels)` map per tap."
         return in_even_batches(self._run, pixels)
 
     def _run(self, pixels: Tensor) -> list[Tensor]:
         maps: dict[Tap, Tensor] = {}
+        wanted = set(self.taps)
 
-        def collector(tap: Tap) -> Callable[..., None]:
-            def collect(module: nn.Module, inputs: object, output: Tensor) -> None:
-                maps[tap] = self._pooled(self.backbone.layouts[tap.layer](output), tap)
-                if len(maps) == len(hooks):
-                    raise _Finished
+        def collect(tap: Tap, layer: nn.Module, inputs: object, output: object) -> None:
+            maps[tap] = self._pooled(self.backbone.layouts[tap.layer](output), tap).to(self.dtype)
+            if len(maps) == len(wanted):
+                raise _Finished
 
-            return collect
-
-        hooks = [self._folded.twin.get_submodule(t.layer).register_forward_hook(collector(t)) for t in set(self.taps)]
-        try:
-            with suppress(_Finished):
-                self._folded(self.backbone.normalise(pixels).to(self.dtype), self._weights)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        with ExitStack() as hooks, suppress(_Finished):
+            for tap in wanted:
+                if tap.layer:
+                    hooks.enter_context(self._net.get_submodule(tap.layer).register_forward_hook(partial(collect, tap)))
+            output = self._forward(self.backbone.normalise(pixels))
+            for tap in wanted:
+                if not tap.layer:
+                    collect(tap, self._net, None, output)
         return [maps[tap] for tap in self.taps]
 
     def _pooled(self, map_: Any, tap: Tap) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/2_nets/19_layouts.ipynb #288580fc
+# %% ../../nbs/2_nets/19_layouts.ipynb #34c66ded
 def first_tensor(output: object) -> Tensor | None:
     "`output` itself, or the first tensor in a tuple, list or dict."
     if isinstance(output, Tensor):
@@ -37,8 +37,7 @@ def trace(net: nn.Module, images: Tensor) -> dict[str, list[Call]]:
     def recorder(name: str) -> Callable[..., None]:
         return lambda _, inputs, output: calls.setdefault(name, []).append(Call(inputs, output))
 
-    layers = [(name, layer) for name, layer in net.named_modules() if not isinstance(layer, torch.jit.ScriptModule)]
-    hooks = [layer.register_forward_hook(recorder(name)) for name, layer in layers if name]
+    hooks = [layer.register_forward_hook(recorder(name)) for name, layer in net.named_modules() if name]
     try:
         output = net(images)
     finally:
@@ -73,7 +72,7 @@ class Layout(NamedTuple):
 
 CHANNELS_FIRST, CHANNELS_LAST = (0, 2, 3, 1), (0, 1, 2, 3)
 
-# %% ../../nbs/2_nets/19_layouts.ipynb #7da908b2
+# %% ../../nbs/2_nets/19_layouts.ipynb #b31b0770
 _SPATIAL = (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.ZeroPad2d)
 
 
@@ -83,66 +82,91 @@ def feature_info(net: nn.Module) -> list[dict[str, Any]]:
     return list(getattr(info, "info", info))
 
 
-def _known_grids(net: nn.Module, outputs: dict[str, Tensor], frame: Grid) -> tuple[list[Grid], set[Grid]]:
-    "The network's grids, and those of them on which it works with channels last."
+class _Grids(NamedTuple):
+    "The grids of a network's convolutions and poolings, all that it may use, and those on which channels come last."
+
+    seen: list[Grid]
+    known: list[Grid]
+    channels_last: set[Grid]
+
+
+def _acts_on_last_axis(layer: nn.Module) -> bool:
+    if isinstance(layer, nn.LayerNorm):
+        return len(layer.normalized_shape) == 1 and "2d" not in type(layer).__name__  # timm's LayerNorm2d permutes
+    return isinstance(layer, nn.Linear)
+
+
+def _find_grids(net: nn.Module, outputs: dict[str, Tensor], frame: Grid) -> _Grids:
     maps = [(net.get_submodule(name), output.shape) for name, output in outputs.items() if output.ndim == 4]
-    grids = [(shape[2], shape[3]) for layer, shape in maps if isinstance(layer, _SPATIAL)]
-    strides = [max(1, stage.get("reduction", 1)) for stage in feature_info(net)] or [2, 4, 8, 16, 32, 64]
-    grids += [(ceil(frame[0] / stride), ceil(frame[1] / stride)) for stride in strides] + [(1, 1)]
-    last = {(shape[1], shape[2]) for layer, shape in maps if isinstance(layer, nn.Linear | nn.LayerNorm)}
-    return list(dict.fromkeys(grids)), last.intersection(grids)
+    seen = list(dict.fromkeys((shape[2], shape[3]) for layer, shape in maps if isinstance(layer, _SPATIAL)))
+    strides = [max(1, stage.get("reduction", 1)) for stage in feature_info(net)] or [2, 4, 8, 14, 16, 32, 64]
+    known = seen + [(ceil(frame[0] / stride), ceil(frame[1] / stride)) for stride in strides] + [(1, 1)]
+    last = {(shape[1], shape[2]) for layer, shape in maps if _acts_on_last_axis(layer)}
+    return _Grids(seen, known, last.intersection(known))
 
-
-def _map_layout(net: nn.Module, name: str, output: Tensor, grids: list[Grid], last: set[Grid]) -> Layout | None:
-    leading, trailing, layer = (
-        (output.size(1), output.size(2)),
-        (output.size(2), output.size(3)),
-        net.get_submodule(name),
-    )
-    is_first, is_last = trailing in grids, leading in last and not isinstance(layer, _SPATIAL)
-    if is_first and is_last:  # a cube, say; channels are usually next to each other in memory
-        says_last = isinstance(layer, nn.Linear) or getattr(net, "output_fmt", "NCHW") == "NHWC"
+# %% ../../nbs/2_nets/19_layouts.ipynb #4229f861
+def _map_layout(net: nn.Module, name: str, output: Tensor, grids: _Grids) -> Layout | None:
+    leading, trailing = (output.size(1), output.size(2)), (output.size(2), output.size(3))
+    layer = net.get_submodule(name)
+    is_first, is_last = trailing in grids.known, leading in grids.channels_last and not isinstance(layer, _SPATIAL)
+    if is_first and is_last:  # a cube, say, so the order in memory and the layers around it must tell
         siblings = net.get_submodule(name.rpartition(".")[0]).children()
         is_inner = not any(layer.children()) and any(isinstance(other, nn.Linear) for other in siblings)
-        is_last = output.stride(1) != 1 and (says_last or is_inner or type(layer).__name__ == "LayerNorm")
-    if is_last or (not is_first and leading in grids and feature_info(net)):
+        says_last = _acts_on_last_axis(layer) or getattr(net, "output_fmt", "NCHW") == "NHWC"
+        is_last = output.stride(1) != 1 and (says_last or is_inner or output.stride(2) == 1)
+    if is_last or (not is_first and leading in grids.known and feature_info(net)):
         return Layout(CHANNELS_LAST, leading)
     return Layout(CHANNELS_FIRST, trailing) if is_first else None
 
 
-def _token_layout(net: nn.Module, output: Tensor, grids: list[Grid]) -> Layout | None:
-    declared = getattr(net, "num_prefix_tokens", None)
-    n_extras = (declared, 0) if declared is not None else range(9)  # class tokens and registers
-    for axes in [(0, 1, 2), (0, 2, 1), (1, 0, 2)]:
+def _token_layout(output: Tensor, grids: _Grids, n_declared: int | None) -> Layout | None:
+    "Tokens that the network does not declare count as class tokens or registers only beside a grid that it has seen."
+    counts = [(n_extra, grids.known) for n_extra in (n_declared or 0, 0)]
+    counts += [(n_extra, grids.seen) for n_extra in range(1, 9) if n_declared is None]
+    for axes, candidates in {(0, 1, 2): counts, (0, 2, 1): [(0, grids.seen)], (1, 0, 2): counts}.items():
         n_images, n_tokens, _ = output.permute(axes).shape
-        for n_extra in n_extras if axes != (0, 2, 1) else [0]:
-            for grid in grids:
+        for n_extra, choices in candidates:
+            for grid in choices:
                 if n_images == 2 and n_tokens - n_extra == prod(grid) and (n_tokens <= 2 or grid != (1, 1)):
                     return Layout(axes, grid, n_extra)
     return None
 
-# %% ../../nbs/2_nets/19_layouts.ipynb #7e5624fd
-def _rerolled(net: Any, layout: Layout) -> Layout:
-    for block, (_, size) in net.reroll.schedule.items():
+# %% ../../nbs/2_nets/19_layouts.ipynb #98995728
+def _inherited(net: nn.Module, name: str, attribute: str) -> Any:
+    "The `attribute` of the outermost module that has it, on the way to the layer `name`."
+    path = name.split(".")
+    owners = (net.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1))
+    return next((getattr(owner, attribute) for owner in owners if hasattr(owner, attribute)), None)
+
+
+def _rerolled(reroll: Any, layout: Layout) -> Layout:
+    for block, (_, size) in reroll.schedule.items():
         if tuple(size) == layout.grid:
-            return layout._replace(order=net.reroll(torch.arange(prod(size))[None, :, None], block).flatten())
+            return layout._replace(order=reroll(torch.arange(prod(size))[None, :, None], block).flatten())
     return layout
 
 
-def find_layouts(net: nn.Module, outputs: dict[str, Tensor], frame: Grid) -> dict[str, Layout]:
-    "The layouts of those `outputs`, for two images, that are vectors or lie on one of the network's grids."
+def find_layouts(net: nn.Module, outputs: dict[str, Tensor], frame: Grid, any_grid: bool = False) -> dict[str, Layout]:
+    """The layouts of those `outputs`, for two images, that are vectors or lie on one of the network's grids.
+
+    With `any_grid`, other maps have their channels first, and other tokens stand in one column.
+    """
     batched = {name: output for name, output in outputs.items() if output.shape[:1] == (2,)}
-    (grids, last), layouts = _known_grids(net, batched, frame), {}
+    grids, layouts = _find_grids(net, batched, frame), {}
     for name, output in outputs.items():
         layout = None
         if output.ndim == 3:
-            layout = _token_layout(net, output, grids)
-            if layout and hasattr(net, "reroll") and not name.startswith("patch_embed"):
-                layout = _rerolled(net, layout)
+            layout = _token_layout(output, grids, _inherited(net, name, "num_prefix_tokens"))
+            if layout and "patch_embed" not in name and (reroll := _inherited(net, name, "reroll")):
+                layout = _rerolled(reroll, layout)
+            if not layout and any_grid and name in batched:
+                layout = Layout((0, 1, 2), (output.size(1), 1))
         elif name in batched and output.ndim == 4 and not name.endswith(("attn_drop", "attn.softmax")):
-            layout = _map_layout(net, name, output, grids, last)
+            layout = _map_layout(net, name, output, grids)
+            if not layout and any_grid:
+                layout = Layout(CHANNELS_FIRST, (output.size(2), output.size(3)))
         elif name in batched and output.ndim < 3:
             layout = Layout(tuple(range(output.ndim)), (1, 1))
-        if layout:
+        if layout and output.is_floating_point() and output.numel():
             layouts[name] = layout
     return layouts
