@@ -21,7 +21,7 @@ website:
     contents:
       - index.ipynb
       - { section: Guides, contents: "9_guides/*.ipynb" }
-      - { section: The papers' figures, href: 8_papers/index.ipynb, contents: "8_papers/[0-9]*.ipynb" }
+      - { section: The papers' figures, href: 8_papers/index.ipynb, contents: "8_papers/[0-3]*.ipynb" }
       - { section: Basics, contents: "0_basics/*.ipynb" }
       - { section: Data, contents: "1_data/*.ipynb" }
       - { section: Networks, contents: "2_nets/*.ipynb" }
@@ -29,4 +29,5 @@ website:
       - { section: Models, contents: "4_models/*.ipynb" }
       - { section: Analysis, contents: "5_analysis/*.ipynb" }
       - { section: Plots, contents: "6_plots/*.ipynb" }
+      - { section: Parts of the papers' figures, contents: "8_papers/[5-7]*.ipynb" }
       - { section: Interfaces, contents: "7_interfaces/*.ipynb" }

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/0_basics/00_package.ipynb #8e3c6ed6
+# %% ../nbs/0_basics/00_package.ipynb #8335e8e4
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from neural_encoding.analysis.algonauts import score_submission as score_submission
     from neural_encoding.analysis.algonauts import write_submission as write_submission
+    from neural_encoding.analysis.comparison import compare as compare
     from neural_encoding.analysis.experiments import contrast_images as contrast_images
     from neural_encoding.analysis.experiments import rank_images as rank_images
     from neural_encoding.analysis.exports import export_map as export_map
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from neural_encoding.study.folds import cross_validate as cross_validate
     from neural_encoding.study.running import run_study as run_study
 
-# %% ../nbs/0_basics/00_package.ipynb #dc135d8e
+# %% ../nbs/0_basics/00_package.ipynb #578de64f
 _HOMES = {
     "Dataset": "data.dataset",
     "load_dataset": "data.folder",
@@ -56,6 +57,7 @@ _HOMES = {
     "roi_summary": "models.run",
     "Ridge": "solvers.ridge",
     "Romp": "solvers.romp",
+    "compare": "analysis.comparison",
     "rank_images": "analysis.experiments",
     "contrast_images": "analysis.experiments",
     "map_fields": "analysis.field_mapping",

@@ -8,15 +8,24 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from conftest import skip_unless
 from hypothesis import given
 from hypothesis import strategies as st
 
-from neural_encoding.analysis import comparison, statistics
-from neural_encoding.analysis.scores import Entry, gather, summarise, tidy_scores
+from neural_encoding.analysis import statistics
+from neural_encoding.analysis.comparison import compare
+from neural_encoding.analysis.scores import summarise, tidy_scores
 from neural_encoding.analysis.tables import export_table, results_table
+from neural_encoding.data.dataset import Dataset
+from neural_encoding.data.simulation import simulate
 from neural_encoding.models.run import Run
-from neural_encoding.plots import fields, layers, pairs, scores, variance, words
+from neural_encoding.nets.backbone import Backbone
+from neural_encoding.papers.layers import layer_contributions
+from neural_encoding.papers.pairs import mean_distances, voxel_pairs, win_shares
+from neural_encoding.papers.plots import layers, pairs, variance, words
+from neural_encoding.papers.plots.fields import plot_attended_fields
+from neural_encoding.plots import fields, scores
 from neural_encoding.plots.style import save_figure
 
 ODD = ["=1+1", r"$\oops$", "<b>&", "[a]_50%#~^{", "_x"]
@@ -47,27 +56,6 @@ def test_fdr_on_noise_finds_anything_in_one_study_of_twenty():
     assert as_stated([(statistics.fdr(study) <= 0.05).any() for study in p])
 
 
-def test_paired_bootstrap_of_equally_good_models():
-    rng, passes = np.random.default_rng(0), []
-    for seed in range(400):
-        responses, first, second = rng.normal(size=(113, 3)) + rng.normal(size=(3, 113, 3))
-        passes.append(statistics.paired_bootstrap(responses, first, second, 199, seed).p <= 0.05)
-    assert as_stated(passes)
-
-
-def test_seeds_are_not_samples():
-    """Two models are equal on average, and each suits some subjects. Each ROI is a study of its own."""
-    rng = np.random.default_rng(0)
-    levels = {"roi": map(str, range(400)), "subject": range(4), "model": ["a", "b"], "seed": range(5)}
-    table = pd.MultiIndex.from_product(levels.values(), names=levels).to_frame(index=False)
-    r = rng.normal(0.4, 0.02, len(table) // 5).repeat(5) + rng.normal(0, 0.003, len(table))
-    table = table.assign(voxel=table.roi, pcc=r, simulated=True)
-    assert as_stated(comparison.compare_subjects(table, "a").p < 0.05)
-    papers_rate = (comparison.papers_t_test(table, "a").p < 0.05).mean()
-    print(f"the paper's test: {papers_rate:.3f}")
-    assert papers_rate > 0.3
-
-
 @given(st.integers(3, 30), st.integers(0, 1000), st.floats(0.01, 100), st.floats(-100, 100))
 def test_p_values_ignore_units_and_are_never_zero(n_images, seed, gain, offset):
     responses, predictions = np.random.default_rng(seed).integers(4, size=(2, n_images, 3)).astype(float)
@@ -84,30 +72,28 @@ def made_up(model, seed=0, rois=ODD, n_images=40):
     return Run(config, voxels, pd.DataFrame({"image": range(n_images)}), signal, predictions)
 
 
-def test_fits_per_roi_compare_like_one_fit():
-    whole, other = made_up("a", rois=["V1", "V2"]), made_up("bb", rois=["V1", "V2"])
-    parts = [
-        Run(whole.config, whole.voxels[part], whole.stimuli, whole.responses[:, part], whole.predictions[:, part])
-        for part in (slice(0, 1), slice(1, 2))
-    ]
-    pd.testing.assert_frame_equal(
-        comparison.compare_images([parts, other], "bb", 200), comparison.compare_images([whole, other], "bb", 200)
-    )
+def test_a_voxel_planted_in_the_first_layer_credits_it():
+    images, backbone = simulate(300, image_size=32).images, Backbone("resnet18.a1_in1k", True, 32)
+    net, pixels = backbone.net, backbone.normalise(torch.from_numpy(images.resized(32)) / 255)
+    features = torch.nn.functional.adaptive_avg_pool2d(net.bn1(net.conv1(pixels)).relu(), 2).flatten(1).numpy()
+    data = Dataset.from_arrays(images, features @ np.random.default_rng(0).normal(size=(256, 6)))
+    assert layer_contributions(data, backbone, max_features=256).set_index("layer").share["conv1"] > 0.8
 
 
-def test_different_recordings_are_never_paired():
-    runs = [Entry(made_up("a"), "a", "folder"), Entry(made_up("b", n_images=30), "b", "folder")]
-    assert [entry.subject for entry in gather(runs)] == ["folder", "folder (2)"]
-    assert comparison.compare_images(runs, "a").empty
+def test_runs_without_a_voxel_in_common_are_not_paired_in_silence():
+    first, second = made_up("a"), made_up("b")
+    second.voxels["voxel"] += 10
+    with pytest.raises(ValueError, match="no scored voxel of one subject in common"):
+        voxel_pairs(tidy_scores([first, second]), "a", "b", 0.1)
 
 
 @pytest.fixture
-def odd_scores():
-    return tidy_scores([made_up(model, seed) for model in ODD[:2] for seed in (0, 1)])
+def odd_runs():
+    return [made_up(model, seed) for model in ODD[:2] for seed in (0, 1)]
 
 
-def test_text_stays_text_in_csv_and_html(odd_scores, tmp_path):
-    shown = export_table(results_table(odd_scores, ["pcc"], ODD[0]), tmp_path, "table").to_html()
+def test_text_stays_text_in_csv_and_html(odd_runs, tmp_path):
+    shown = export_table(results_table(odd_runs, ["pcc"], ODD[0]), tmp_path, "table").to_html()
     assert "<b>" not in shown
     assert "&lt;b&gt;&amp;" in shown
     header, first, _ = csv.reader((tmp_path / "table.csv").read_text().splitlines())
@@ -127,30 +113,30 @@ def test_text_stays_text_through_latex(tmp_path):
     assert [line.split()[0] for line in printed.splitlines() if "0.500" in line] == names
 
 
-def odd_figures(table):
-    first, second = ODD[:2]
+def odd_figures(runs):
+    (first, second), table = ODD[:2], tidy_scores(runs)
     image, grid = np.zeros((8, 8, 3), np.uint8), np.ones((2, 2))
-    paired = comparison.voxel_pairs(table, first, second, 0.1)
+    paired = voxel_pairs(table, first, second, 0.1)
     one_fit = table[: len(ODD)].assign(unique_first=0.1, unique_second=0.2, layer=second, share=1.0)
     return [
         scores.plot_scores(summarise(table)),
         scores.plot_voxel_scores(table),
-        scores.plot_differences(comparison.papers_t_test(table, second)),
+        scores.plot_differences(compare(runs, second)),
         pairs.plot_pairs(paired, first, second, 0.1),
         pairs.plot_pair_differences(paired, first, second),
-        pairs.plot_win_shares(comparison.win_shares(paired), first, second, True),
-        pairs.plot_distances(comparison.mean_distances(paired), first, second),
+        pairs.plot_win_shares(win_shares(paired), first, second, True),
+        pairs.plot_distances(mean_distances(paired), first, second),
         variance.plot_unique_variance(one_fit, first, second, True),
         layers.plot_contributions({second: one_fit}),
         layers.plot_layer_curves({second: one_fit}),
         fields.plot_attention([image], [([*ODD, "<end>"], np.ones((6, 2, 2)))], True),
-        fields.plot_attended_fields([image], dict.fromkeys(ODD, grid), dict.fromkeys(ODD, grid[None]), True),
+        plot_attended_fields([image], dict.fromkeys(ODD, grid), dict.fromkeys(ODD, grid[None]), True),
         words.plot_clouds([[(name, pd.Series(1, ODD), pd.Series(dtype=float)) for name in ODD]], simulated=True),
     ]
 
 
-def test_text_stays_text_in_figures(odd_scores, tmp_path):
-    for number, figure in enumerate(odd_figures(odd_scores)):
+def test_text_stays_text_in_figures(odd_runs, tmp_path):
+    for number, figure in enumerate(odd_figures(odd_runs)):
         save_figure(figure, tmp_path / f"{number}.svg")
         texts = [text.text for text in ElementTree.parse(tmp_path / f"{number}.svg").findall(".//{*}text")]
         assert set(ODD) <= set(texts), figure.get_suptitle()

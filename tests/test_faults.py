@@ -19,8 +19,8 @@ import pytest
 from conftest import COMMAND, TINY, TINY_OPTIONS, contents, run_command
 
 import neural_encoding as ne
-from neural_encoding.analysis.fits import cached_fit
 from neural_encoding.models.run_folder import RunFolder, claim
+from neural_encoding.papers.fits import cached_fit
 
 RIDGE = ["--model", "ridge", "--backbone", "resnet18", "--no-pretrained", "--set", "image_size=32"]
 

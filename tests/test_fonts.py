@@ -12,8 +12,8 @@ from conftest import skip_unless
 from matplotlib.font_manager import fontManager
 from PIL import Image
 
+from neural_encoding.papers.plots.layers import plot_contributions
 from neural_encoding.plots import fonts
-from neural_encoding.plots.layers import plot_contributions
 from neural_encoding.plots.style import for_browser, label_categories, legend, new_figure, plain, save_figure
 
 NAMES = ["梭状回面孔区", "しかく野", "시각피질"]

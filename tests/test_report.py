@@ -1,6 +1,7 @@
 """Reports, read in a real browser."""
 
 import os
+import re
 import shutil
 
 import numpy as np
@@ -79,14 +80,12 @@ def test_a_report_shows_its_runs_and_keeps_names_as_text(cli, browser, tmp_path)
     assert browser.title == NAMES[0]
     assert not texts(browser, "script, b, i")
     assert texts(browser, "#scores > figure thead th") == ["", *NAMES, "all"]
-    assert texts(browser, "#scores > figure .marked")[-1] == f"{np.mean(means):.3f} ± {np.std(means, ddof=1):.3f}"
+    assert texts(browser, "#scores > figure .marked")[3].startswith(
+        f"{np.mean(means):.3f} ± {np.std(means, ddof=1):.3f}"
+    )
     assert "s.d. across 2 subjects" in texts(browser, "#scores figcaption")[0]
     assert all("Simulated" in caption for caption in texts(browser, "section:not(#fits) figcaption"))
-    assert texts(browser, "#comparisons summary") == [
-        "Across subjects",
-        "Over test images",
-        "The Atten-RF paper's t-test",
-    ]
+    assert texts(browser, "#comparisons summary") == ["The top two", "Across subjects", "In each subject"]
     assert [len(texts(browser, f"#{name} img")) for name in ("noise-ceiling", "maps", "training")] == [1, 1, 2]
     assert texts(browser, "#maps > p")[-1].startswith("subject 2: ")
 
@@ -153,3 +152,26 @@ def test_report_refuses_what_is_not_a_run(cli, small, tmp_path):
     write_run(tmp_path / "run", small, "good", 1)
     cli("report", tmp_path / "run", "--out", tmp_path, "--reference", "best", fails="choose a reference from good")
     assert not (tmp_path / "index.html").exists()
+
+
+def test_a_tie_is_a_tie_and_the_top_two_are_compared(cli, tmp_path):
+    data = ne.simulate(400, 3, rois={"V1": "position"}, image_size=16, n_test=200)
+    for model, noise in {"poor": 3, "equal": 1, "as good": 1}.items():
+        write_run(tmp_path / model, data, model, noise)
+    cli("report", *(tmp_path / model for model in ("poor", "equal", "as good")), "--out", tmp_path)
+    page = (tmp_path / "index.html").read_text()
+    assert [cell.endswith("(tie)") for cell in re.findall('<td class="marked">(.*?)<', page)] == [True, True]
+    top_two = re.findall(">([^<>\n]+)</t[hd]>", page.partition("The top two")[2].partition("</table>")[0])[-8:]
+    assert set(top_two[1:3]) == {"equal", "as good"} and top_two[-1] == "tie"
+    assert page.count(">&lt; 0.0001</td>") == 4  # p and q of each against the poor one
+
+
+def test_an_roi_called_all_stands_beside_the_overall_mean(cli, tmp_path):
+    data = ne.simulate(200, 3, rois={"all": "position", "V1": "shape"}, image_size=16)
+    run = write_run(tmp_path / "a", data, "good", [0.1] * 3 + [3] * 3)
+    write_run(tmp_path / "b", data, "poor", 9)
+    cli("report", tmp_path, "--out", tmp_path)
+    page = (tmp_path / "index.html").read_text()
+    assert re.findall('class="value">(.*?)<', page)[:3] == ["all", "V1", "all ROIs"]
+    means = [run.scores.pcc[:3].mean(), run.scores.pcc[3:].mean(), run.scores.pcc.mean()]
+    assert re.findall(r"<td.*?>([\d.]+)", page)[:3] == [f"{mean:.3f}" for mean in means]

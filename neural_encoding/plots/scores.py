@@ -67,7 +67,7 @@ def plot_voxel_scores(scores: pd.DataFrame, chance: float | None = None, title: 
     legend(figure, ax)
     return figure
 
-# %% ../../nbs/6_plots/62_scores.ipynb #c8
+# %% ../../nbs/6_plots/62_scores.ipynb #6f9e4be3
 def plot_differences(
     comparison: pd.DataFrame, title: str = "Differences between models", models: Sequence[str] = ()
 ) -> Figure:
@@ -83,9 +83,9 @@ def plot_differences(
         ax.scatter(part.difference, y, 22, np.where(part.q < 0.05, colour, "#FFFFFF"), edgecolors=colour, zorder=3)
     ax.axvline(0, color="0.6", linewidth=1)
     ax.set_yticks(range(len(rows)), map(plain, rows))
-    first = comparison.iloc[0]
+    first, varies = comparison.iloc[0], max(comparison.varies.dropna(), key=len, default="test images")
     ax.set_xlabel(
-        f"{LABELS[first.metric]} less {plain(first.reference)}'s\n95% interval over {first.varies}; filled: q < 0.05"
+        f"{LABELS[first.metric]} less {plain(first.reference)}'s\n95% interval over {varies}; filled: q < 0.05"
     )
     ax.set_ylim(len(rows) - 0.5, -0.5)
     legend(figure, ax)

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['Results']
 
-# %% ../../nbs/7_interfaces/86_report_results.ipynb #c2
+# %% ../../nbs/7_interfaces/86_report_results.ipynb #17924942
 from functools import cached_property
 
 import pandas as pd
 
-from ..analysis.comparison import compare_images, compare_subjects, papers_t_test
+from ..analysis.comparison import Comparison, leaders, standings
 from ..analysis.scores import METRICS, Entry, roi_means, significance, summarise, tidy_scores
+from ..models.run import overall_name
 
-# %% ../../nbs/7_interfaces/86_report_results.ipynb #c5
+# %% ../../nbs/7_interfaces/86_report_results.ipynb #fc56a00e
 class Results:
     "Tables of some named runs. Models are compared with `reference`, by default the first."
 
@@ -23,9 +24,10 @@ class Results:
         self.reference = reference or self.models[0]
         if self.reference not in self.models:
             raise ValueError(f"No run is called {reference!r}; choose a reference from {', '.join(self.models)}")
+        self.comparison = Comparison(entries)
 
     def summary(self, metric: str = "pcc", subject: str | None = None) -> pd.DataFrame:
-        "`summarise` for all subjects or one, without the ROI `all` for a model that lacks some ROIs."
+        "`summarise` for all subjects or one, without the overall mean of a model that lacks some ROIs."
         scores = self.scores if subject is None else self.scores[self.scores.subject == subject]
         covered = scores.groupby(["subject", "model", "seed"]).roi.transform("nunique")
         partial = scores.model[covered < scores.groupby("subject").roi.transform("nunique")]
@@ -33,19 +35,28 @@ class Results:
         n_subjects = means.groupby(["model", "roi"]).subject.nunique()
         complete = n_subjects.eq(means.groupby("roi").subject.nunique(), level="roi").rename("complete")
         summary = summarise(scores, metric).join(complete, on=["model", "roi"])
-        is_added = (summary.roi == "all") & ("all" not in set(scores.roi))
+        is_added = summary.roi == overall_name(scores.roi.unique())
         return summary[~(is_added & summary.model.isin(partial))].reset_index(drop=True)
+
+    def ranked(self, subject: str | None = None) -> pd.DataFrame:
+        "The `summary` of r, with each model's `standing` among those that are complete."
+        summary = self.summary(subject=subject)
+        leads = self.leaders if subject is None else leaders(self.comparison, summary[summary.complete], subject)
+        return summary.assign(standing=standings(summary, leads))
+
+    @cached_property
+    def leaders(self) -> pd.DataFrame:
+        "Each complete model against the best of its ROI."
+        return leaders(self.comparison, self.summary().query("complete"))
 
     @cached_property
     def comparisons(self) -> dict[str, pd.DataFrame]:
-        "By the name of its test, each comparison of r that the runs allow."
-        n_subjects = self.scores.groupby("model").subject.transform("nunique")
-        few = {self.reference, *self.scores.model[n_subjects < 3]}
-        tests = {"paired bootstrap": compare_images([e for e in self.entries if e.model in few], self.reference)}
+        "By their headings, the comparisons of r with the reference that the runs allow."
+        overall = self.comparison.against(self.reference)
+        tests = {"Over test images": overall}
         if len(self.subjects) > 1:
-            tests = {"paired t-test": compare_subjects(self.scores, self.reference).query("n > 1")} | tests
-        if self.scores.seed.nunique() > 1:
-            tests["t-test of Yin et al."] = papers_t_test(self.scores, self.reference).query("n > 1")
+            across = overall[overall.varies == "subjects and test images"]
+            tests = {"Across subjects": across, "In each subject": self.comparison.by_subject(self.reference)}
         return {name: table for name, table in tests.items() if table.difference.notna().any()}
 
     @cached_property
@@ -63,9 +74,8 @@ class Results:
 
     def tables(self) -> dict[str, pd.DataFrame]:
         "Every table, by the name of its file."
-        tests = [table.assign(test=name) for name, table in self.comparisons.items()]
         return {
             "voxel_scores": self.scores,
             "scores": roi_means(self.scores),
             "summary": pd.concat(map(self.summary, METRICS)),
-        } | ({"comparisons": pd.concat(tests)} if tests else {})
+        } | ({"comparisons": pd.concat(self.comparisons.values())} if self.comparisons else {})

@@ -6,15 +6,16 @@
 __all__ = ['score_table', 'scores_section', 'ceiling_section', 'comparisons_section', 'published_section', 'voxels_section',
            'maps_section', 'training_section', 'settings_section']
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #c2
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #02d04fda
 import json
 
 import numpy as np
 import pandas as pd
 
-from ..analysis.published import PROTOCOL_DIFFERENCES, beside_published, is_nsd
-from ..analysis.scores import Entry, average
-from ..analysis.statistics import chance_threshold
+from ..analysis.comparison import SINGLE_SEED
+from ..analysis.scores import Entry, average, chance_of
+from ..analysis.statistics import format_p
+from ..papers.published import PROTOCOL_DIFFERENCES, beside_published, is_nsd
 from ..plots.maps import plot_map, why_no_map
 from ..plots.scores import plot_differences, plot_history, plot_scores, plot_voxel_scores, wide
 from ..plots.style import LABELS
@@ -22,7 +23,7 @@ from .collection import settings_of
 from .page import Block, Folded, Picture, Table
 from .results import Results
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #c4
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #8cb7e527
 _MOST_PICTURES, _MOST_BARS = 12, 160
 
 
@@ -39,23 +40,25 @@ def _grid(table: pd.DataFrame, rows: str, columns: str, text: str) -> pd.DataFra
 
 
 def score_table(summary: pd.DataFrame) -> Table:
-    "A table from `summarise` as models by ROIs, with the best of each ROI in bold."
+    "A table from `summarise` as models by ROIs, with any `standing` in bold."
     metric, varies, most = summary.metric.iloc[0], summary.varies.iloc[0], summary.n.max()
     text = summary["mean"].map(_number) + summary.sd.map(lambda sd: "" if pd.isna(sd) else f" ± {sd:.3f}")
     text += [f" (n = {n})" if 0 < n < most else "" for n in summary.n]
-    means = wide(summary.assign(mean=summary["mean"].where(summary.complete)), "model", "roi", "mean")
-    best = means.eq(means.min() if metric.endswith("mse") else means.max()) & (means.count() > 1)
     caption = f"{LABELS[metric]}, mean over voxels"
     if most > 1:
         caption += f" ± s.d. across {most} {varies}" + (", after averaging seeds" if varies == "subjects" else "")
     if not summary.complete.all():
         text += np.where(summary.complete, "", " †")
         caption += ". † Not scored on every subject or test set, so is neither drawn nor ranked"
-    marked = None if metric == "noise_ceiling" or not best.any(axis=None) else best
-    caption += "." + ("" if marked is None else " The best is bold.") + _label(summary.simulated.any())
+    standing, marked = summary.get("standing", pd.Series("", summary.index)), None
+    if (standing != "").any():
+        text += np.where(standing == "tie", " (tie)", "")
+        marked = wide(summary.assign(bold=standing != ""), "model", "roi", "bold").eq(True)
+        caption += ". The best is bold, with those that the test cannot tell from it"
+    caption += "." + _label(summary.simulated.any())
     return Table(_grid(summary.assign(text=text), "model", "roi", "text"), caption, marked=marked)
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #c6
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #f204461a
 def _bars(summary: pd.DataFrame, title: str) -> list[Block]:
     drawn = summary[summary.complete].dropna(subset="mean")
     if not 1 < len(drawn) <= _MOST_BARS:
@@ -66,12 +69,11 @@ def _bars(summary: pd.DataFrame, title: str) -> list[Block]:
 def scores_section(results: Results) -> list[Block]:
     "Mean scores by ROI, then other metrics and single datasets."
     blocks: list[Block] = ["How closely predictions follow the responses to images that no fit has seen."]
-    blocks += _bars(results.summary(), "Test scores")
+    blocks += _bars(results.ranked(), "Test scores")
     blocks.append(Folded("R² and MSE", [score_table(results.summary(name)) for name in ("r2", "mse", "unit_mse")]))
     if len(results.subjects) > 1:
         each = [
-            Folded(name, [score_table(results.summary(subject=name))], len(results.subjects) < 3)
-            for name in results.subjects
+            Folded(name, [score_table(results.ranked(name))], len(results.subjects) < 3) for name in results.subjects
         ]
         blocks += each
     return blocks
@@ -88,56 +90,61 @@ def ceiling_section(results: Results) -> list[Block]:
         Folded("The ceilings", [score_table(results.summary("noise_ceiling"))]),
     ]
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #c8
-_TESTS = {
-    "paired t-test": (
-        "Across subjects",
-        "A paired t-test across subjects, after averaging seeds: would the difference hold in a new subject?",
-    ),
-    "paired bootstrap": (
-        "Over test images",
-        "A paired bootstrap over test images, after averaging seeds: would it hold for new images in this subject? "
-        "With 2,000 resamples, p is never under 0.001.",
-    ),
-    "t-test of Yin et al.": (
-        "The Atten-RF paper's t-test",
-        "Yin et al. count each seed of each subject as a sample, and do not correct. More seeds then make any "
-        "difference significant, so use this only to compare with their tables.",
-    ),
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #019d452b
+_EXPLANATIONS = {
+    "Over test images": "Would the difference hold for new images? The error comes from leaving out each test image, "
+    "or group of them, and from the spread over seeds if there are several.",
+    "Across subjects": "Would the difference hold in a new subject, on new images? Seeds are averaged first. With "
+    "two or three subjects, only a very consistent difference can show.",
+    "In each subject": "Would the difference hold for new images in this subject? Several seeds add their spread.",
 }
+
+
+def _signed(value: float) -> str:
+    return _number(value, "+.5f" if 0 < abs(value) < 0.0005 else "+.3f")
+
+
+def _estimates(comparison: pd.DataFrame) -> dict[str, pd.Series]:
+    interval = comparison.low.map(_signed) + " to " + comparison.high.map(_signed)
+    values = {
+        "difference in r": comparison.difference.map(_signed),
+        "95% interval": interval.where(comparison.low.notna(), "–"),
+    }
+    return values | {name: comparison[name].map(format_p) for name in ("p", "q")}
 
 
 def _comparison_table(comparison: pd.DataFrame) -> Table:
     names = comparison.filter(["subject", "model", "roi"]).rename(columns={"roi": "ROI"})
-    low, high = (comparison[end].apply(_number, form="+.3f") for end in ("low", "high"))
-    values = {
-        "difference in r": comparison.difference.apply(_number, form="+.3f"),
-        "95% interval": (low + " to " + high).where(comparison.low.notna(), "–"),
-        "p": comparison.p.apply(_number, form=".2g"),
-        "q": comparison.q.apply(_number, form=".2g"),
-        comparison.varies.iloc[0]: comparison.n,
-    }
     caption = f"Each model's r less that of {comparison.reference.iloc[0]}. q is p corrected for false discoveries."
-    return Table(names.assign(**values), caption + _label(comparison.simulated.any()), names.shape[1])
+    cells = names.assign(**_estimates(comparison), n=comparison.n.apply(_number, form=".0f"))
+    return Table(cells, f"{caption} n counts the samples.{_label(comparison.simulated.any())}", names.shape[1])
 
 
+def _top_two(leads: pd.DataFrame) -> Table:
+    seconds = leads.drop_duplicates("roi")
+    leads = seconds.assign(difference=-seconds.difference, low=-seconds.high, high=-seconds.low)
+    names = pd.DataFrame({"ROI": leads.roi, "highest r": leads.reference, "next": leads.model})
+    cells = names.assign(**_estimates(leads), verdict=np.where(leads.tied, "tie", "ahead"))
+    caption = "The lead of each ROI's highest mean over the next. q allows for every pair of models."
+    return Table(cells, caption + _label(leads.simulated.any()), 3)
+
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #e0b0ebf7
 def comparisons_section(results: Results) -> list[Block]:
-    "Every other model against the reference, by each test that applies."
-    if len(results.models) > 1 and not results.comparisons:
-        return [f"No other model was scored on the same voxels and images as {results.reference}."]
+    "The top two of each ROI, then every other model against the reference."
     blocks: list[Block] = []
-    for name, comparison in results.comparisons.items():
-        (heading, explanation), is_ours = _TESTS[name], name.startswith("paired")
-        parts: list[Block] = [explanation, _comparison_table(comparison)]
-        if is_ours and len(comparison) <= 60:
-            parts.insert(
-                1,
-                Picture.of(
-                    plot_differences(comparison, heading, results.models), f"Differences in r, {heading.lower()}"
-                ),
-            )
-        blocks.append(Folded(heading, parts, is_ours))
-    return blocks
+    if results.leaders.difference.notna().any():
+        rois = results.summary().roi.drop_duplicates().to_frame()
+        blocks.append(Folded("The top two", [_top_two(rois.merge(results.leaders))], is_open=True))
+    for heading, comparison in results.comparisons.items():
+        parts: list[Block] = [_EXPLANATIONS[heading], _comparison_table(comparison)]
+        if len(comparison) <= 60:
+            figure = plot_differences(comparison, heading, results.models)
+            parts.insert(1, Picture.of(figure, f"Differences in r, {heading.lower()}"))
+        blocks.append(Folded(heading, parts, heading != "In each subject" or len(results.subjects) < 3))
+    notes = [*results.comparison.refusals, *results.comparison.notes]
+    if any(table.single_seed.any() for table in [results.leaders, *results.comparisons.values()]):
+        blocks.insert(0, f"{SINGLE_SEED}.")
+    return blocks + ([Folded("Left out", [f"{note}." for note in notes], is_open=not blocks)] if notes else [])
 
 # %% ../../nbs/7_interfaces/88_report_sections.ipynb #c10
 def published_section(results: Results) -> list[Block]:
@@ -152,14 +159,15 @@ def published_section(results: Results) -> list[Block]:
     ]
     return [*tables, Folded("How the protocols differ", PROTOCOL_DIFFERENCES, is_open=True)]
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #c12
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #5d15cca0
 def voxels_section(results: Results) -> list[Block]:
     "The spread of r over voxels, and how many beat chance."
     voxels, sizes = average(results.scores, ["subject", "model", "roi", "voxel"]), results.scores.n_images.unique()
     blocks: list[Block] = []
     voxels = voxels.merge(results.summary().query("complete")[["model", "roi"]])
     if voxels.pcc.notna().any() and voxels.roi.nunique() * voxels.model.nunique() <= _MOST_BARS:
-        chance = chance_threshold(sizes[0]) if len(sizes) == 1 and sizes[0] > 2 else None
+        chances = np.unique([chance_of(entry.run) for entry in results.first_seeds])
+        chance = chances[0] if len(chances) == 1 and chances[0] > 0 else None
         line = f" Chance passes the dashed line at p = 0.001, with {sizes[0]} test images." if chance else ""
         blocks.append(f"Each voxel's r, averaged over seeds.{line}")
         blocks.append(Picture.of(plot_voxel_scores(voxels, chance), "Box plots of r over voxels, by ROI and model"))
