@@ -71,7 +71,7 @@ def _listed(paths: Any) -> str:
     names = [str(path) for path in paths]
     return ", ".join(names if len(names) < 4 else [names[0], "...", names[-1]])
 
-# %% ../../nbs/1_data/28_responses.ipynb #88c93c55
+# %% ../../nbs/1_data/28_responses.ipynb #82114e04
 def _joined(files: _Files, trials: pd.DataFrame) -> Recording:
     "The matrices of `files` as one, with a row for each of `trials`."
     first, source = next(iter(files.values())), _listed(files)
@@ -84,7 +84,8 @@ def _joined(files: _Files, trials: pd.DataFrame) -> Recording:
         say(f"Reading the {len(trials)} coefficients among the {len(rows)} volumes of {source}")
         rows, kept = rows[are_betas].replace({"map": "#Coef$"}, "", regex=True).reset_index(drop=True), kept[are_betas]
     if len(rows) != len(trials):
-        raise ValueError(f"There are {len(trials)} trials but {len(rows)} rows of responses in {source}")
+        advice = "; a column of trials.csv can name each trial's file" * (len(files) == len(rows) > len(trials))
+        raise ValueError(f"There are {len(trials)} trials but {len(rows)} rows of responses in {source}{advice}")
     if (named := named_files(list(files), trials)) is not None:
         rows["its file"] = [str(path) for path, part in files.items() for _ in part.values]
         trials = trials.assign(**{"its file": list(map(str, named))})

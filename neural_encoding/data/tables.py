@@ -74,7 +74,7 @@ def _frame(path: PathLike, header: list[str], rows: dict[int, list[str]]) -> pd.
     table = pd.DataFrame(padded, columns=header, index=list(rows), dtype=str)
     return table[[name for name in header if name]]
 
-# %% ../../nbs/1_data/11_tables.ipynb #2b25aa5c
+# %% ../../nbs/1_data/11_tables.ipynb #43770b86
 _MISSING = {"", "na", "n/a", "#n/a", "null", "none"}
 
 
@@ -83,7 +83,7 @@ def as_number(cell: str) -> float | None:
     if "_" in cell:  # which Python alone takes for a thousands mark
         return None
     try:
-        return np.nan if cell.lower() in _MISSING else float(cell.replace(",", "."))
+        return np.nan if cell.lower() in _MISSING else float(cell.replace(",", ".").replace("−", "-"))
     except ValueError:
         return None
 

@@ -17,7 +17,7 @@ from .tables import read_table, with_numbers
 from .trials import Rows
 from ..progress import warn
 
-# %% ../../nbs/1_data/29_voxel_table.ipynb #51666a96
+# %% ../../nbs/1_data/29_voxel_table.ipynb #554f6f1d
 def _read(path: Path) -> pd.DataFrame:
     for header in ("roi", "voxel", "vertex", "x"):
         with suppress(ValueError):
@@ -32,8 +32,9 @@ def _by_name(path: Path, text: pd.DataFrame, table: pd.DataFrame, voxels: pd.Dat
             if (rows >= 0).all():
                 return rows
     if "name" in voxels and voxels.name.nunique() == voxels.voxel.nunique():
-        for _, cells in text.items():
-            if cells.is_unique and ((rows := pd.Index(cells).get_indexer(voxels.name)) >= 0).mean() > 0.5:
+        spelt = str.lower if voxels.name.str.lower().nunique() == voxels.name.nunique() else str
+        for cells in (pd.Index(text[header].map(spelt)) for header in text):
+            if cells.is_unique and ((rows := cells.get_indexer(voxels.name.map(spelt))) >= 0).mean() > 0.5:
                 if (rows < 0).any():
                     raise ValueError(f"{path} has no row for {voxels.name[rows < 0].iloc[0]}, which the responses have")
                 return rows

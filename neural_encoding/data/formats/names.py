@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from .recording import SUFFIXES
 from ..tables import composed
 
-# %% ../../../nbs/1_data/formats/11_names.ipynb #142443f3
+# %% ../../../nbs/1_data/formats/11_names.ipynb #3d13d26e
 PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".ppm", ".pgm", ".avif")
 _SUFFIX = re.compile(f"({'|'.join(map(re.escape, PICTURES + SUFFIXES))})$")
 _Parts = tuple[str, ...]
@@ -29,13 +29,17 @@ def _bare(file: str) -> str:
     return re.sub(r"^0*(\d+?)(\.0)?$", r"\1", stem)
 
 
+def _nearest_folder(parts: _Parts) -> _Parts:
+    return tuple(folder.lower() for folder in parts[1:2])
+
+
 def _folders_agree(ours: _Parts, theirs: _Parts) -> bool:
     return all(one.lower() == other.lower() for one, other in zip(ours[1:], theirs[1:]))
 
 
 def _best(ours: _Parts, candidates: dict[_Parts, str]) -> str | None:
-    if ours in candidates or (len(ours) > 2 and ours[:-1] in candidates):
-        return candidates.get(ours) or candidates[ours[:-1]]
+    if ours in candidates:
+        return candidates[ours]
     fits = defaultdict(list)
     for theirs, name in candidates.items():
         if _folders_agree(ours, theirs):
@@ -47,12 +51,16 @@ def _best(ours: _Parts, candidates: dict[_Parts, str]) -> str | None:
 
 def match_names(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
     "Which of the `known` files each of `names` means. A name that means none, or might mean two, is left out."
-    by_file: dict[str, dict[_Parts, str]] = defaultdict(dict)
-    for name in known:
-        by_file[_bare(_parts(name)[0])][_parts(name)] = name
+    by_file: dict[str, dict[_Parts, dict[_Parts, str]]] = defaultdict(lambda: defaultdict(dict))
+    for name in known:  # by folder too, since a thousand folders may each hold a 1.png
+        parts = _parts(name)
+        by_file[_bare(parts[0])][_nearest_folder(parts)][parts] = name
     meant = defaultdict(list)
     for name in dict.fromkeys(names):
-        if match := _best(_parts(name), by_file[_bare(_parts(name)[0])]):
+        parts = _parts(name)
+        by_folder = by_file[_bare(parts[0])]
+        near = [by_folder[()], by_folder[_nearest_folder(parts)]] if parts[1:] else by_folder.values()
+        if match := _best(parts, {theirs: own for files in near for theirs, own in files.items()}):
             meant[match].append(name)
     for spellings in meant.values():  # faces/a.png and houses/a.png are not both a.png
         longest = max(map(_parts, spellings), key=len)

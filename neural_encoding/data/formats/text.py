@@ -58,7 +58,11 @@ def _read_cells(path: PathLike, n_rows: int | None) -> tuple[list[str], pd.DataF
             raise ValueError(f"{path}, line {line}: {len(cells)} cells, but the last row has {width}")
     return header, pd.DataFrame([cells for _, cells in rows], [line for line, _ in rows], dtype=object)
 
-# %% ../../../nbs/1_data/formats/20_text.ipynb #daa25c36
+# %% ../../../nbs/1_data/formats/20_text.ipynb #d467e405
+def _is_text(cells: pd.Series) -> bool:
+    return all(pd.isna(as_number(cell)) for cell in cells) and None in map(as_number, cells)
+
+
 def read_numbers(path: PathLike, n_rows: int | None = None, described_by: Collection[str] = ()) -> Recording:
     "The matrix in a text file, which should have `n_rows`; empty cells are NaN."
     header, table = _read_cells(path, n_rows)
@@ -68,7 +72,7 @@ def read_numbers(path: PathLike, n_rows: int | None = None, described_by: Collec
     for column, name in enumerate([name.lower() for name in header] or [""] * table.shape[1]):
         if header and not name and (table[column] == "").all():
             table = table.drop(columns=column)
-        elif (name and kind_of(name)) or name in described_by or all(as_number(c) is None for c in table[column]):
+        elif (name and kind_of(name)) or name in described_by or _is_text(table[column]):
             labels[column] = name or labels.get(column, f"column {column + 1}")
     if (cells := table.drop(columns=list(labels), errors="ignore")).empty:
         raise ValueError(f"{path} has no column of responses; its last row starts with {table.iloc[-1, 0]!r}")
