@@ -6,7 +6,7 @@ from himalaya.ridge import RidgeCV as HimalayaRidgeCV
 from measuring import seconds, show
 from sklearn.linear_model import RidgeCV
 
-from neural_encoding.solvers.ridge import Ridge
+from neural_encoding.solvers.estimators import Ridge
 
 
 def main(n_images: int = 8859, n_features: int = 2048, n_voxels: int = 2485) -> None:

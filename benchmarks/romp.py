@@ -9,7 +9,7 @@ from measuring import seconds, show
 from sklearn.linear_model import OrthogonalMatchingPursuit
 
 from neural_encoding.metrics import pcc
-from neural_encoding.solvers.romp import Romp
+from neural_encoding.solvers.estimators import Romp
 
 
 def main(n_images: int = 4803, n_features: int = 512, n_voxels: int = 1685) -> None:

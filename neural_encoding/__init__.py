@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from neural_encoding.plots.maps import plot_map as plot_map
     from neural_encoding.progress import NeuralEncodingWarning as NeuralEncodingWarning
     from neural_encoding.report.writing import write_report as write_report
-    from neural_encoding.solvers.ridge import Ridge as Ridge
-    from neural_encoding.solvers.romp import Romp as Romp
+    from neural_encoding.solvers.estimators import Ridge as Ridge
+    from neural_encoding.solvers.estimators import Romp as Romp
     from neural_encoding.study.folds import cross_validate as cross_validate
     from neural_encoding.study.running import run_study as run_study
 
@@ -55,8 +55,8 @@ _HOMES = {
     "load_model": "models.registry",
     "read_run": "models.run",
     "roi_summary": "models.run",
-    "Ridge": "solvers.ridge",
-    "Romp": "solvers.romp",
+    "Ridge": "solvers.estimators",
+    "Romp": "solvers.estimators",
     "compare": "analysis.comparison",
     "rank_images": "analysis.experiments",
     "contrast_images": "analysis.experiments",

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from neural_encoding.solvers.romp import Romp
+from neural_encoding.solvers.estimators import Romp
 
 
 def plain_romp(features, responses, sparsity):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RompSettings', 'romp_head']
 
-# %% ../../nbs/4_models/59_sparse.ipynb #c2
+# %% ../../nbs/4_models/59_sparse.ipynb #14c1c054
 from typing import Annotated
 
 import numpy as np
@@ -19,7 +19,8 @@ from .linear import mean_pcc_by_roi, plain_head, standardise_
 from .settings import Count, Listed
 from .task import Task
 from ..nets.linear import LinearHead
-from ..solvers.romp import Romp, romp_path
+from ..solvers.estimators import Romp
+from ..solvers.romp import romp_path
 
 # %% ../../nbs/4_models/59_sparse.ipynb #c5
 class RompSettings(CaptionSettings):

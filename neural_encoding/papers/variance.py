@@ -17,7 +17,7 @@ from ..metrics import Floats
 from ..nets.linear import channel_gain
 from .fits import Fit
 from ..progress import track
-from ..solvers.ridge import Ridge
+from ..solvers.estimators import Ridge
 
 # %% ../../nbs/8_papers/56_variance.ipynb #c5
 _SHARES = (1, 0.99, 0.9, 0.5, 0.1, 0.01, 0)
