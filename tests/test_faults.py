@@ -17,8 +17,11 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 from conftest import COMMAND, TINY, TINY_OPTIONS, contents, run_command
+from PIL import Image
 
 import neural_encoding as ne
+from neural_encoding.analysis.fits import cached_fit
+from neural_encoding.files import atomic_path
 from neural_encoding.models.run_folder import RunFolder, claim
 from neural_encoding.papers.fits import cached_fit
 
@@ -154,3 +157,35 @@ def test_help_imports_nothing_heavy():
     imported = run_command("--help", PYTHONPROFILEIMPORTTIME="1").stderr
     assert "typer" in imported
     assert not {line.split("|")[-1].strip() for line in imported.splitlines()} & {"torch", "numpy", "pandas"}
+
+
+def test_a_file_cut_short_replaces_nothing(cli, folder, tmp_path):
+    run, out = tmp_path / "run", tmp_path / "out" / "predicted.npy"
+    cli("fit", folder, "--out", run, *RIDGE)
+    cli("predict", run, folder, "--out", out)
+    before = contents(out.parent)
+    with files_up_to(out.stat().st_size - 100):
+        assert "Saved" not in cli("predict", run, folder, "--out", out, "--overwrite", fails="npy: File too large")
+    assert contents(out.parent) == before
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.bmp"])
+def test_no_library_hides_a_write_cut_short(name, tmp_path):
+    write = {"a.npy": lambda path: np.save(path, np.ones(300)), "a.bmp": Image.new("RGB", (30, 30)).save}[name]
+    with files_up_to(1000), pytest.raises(OSError, match="too large"), atomic_path(tmp_path / name) as partial:
+        write(partial)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("lists_its_files", [True, False])
+def test_overwrite_spares_files_that_no_fit_wrote(cli, folder, tmp_path, lists_its_files):
+    run, mine = tmp_path / "run", {"history.csv": "epoch,notes\n1,mine\n", "vocabulary.json": '["mine"]'}
+    cli("fit", folder, "--out", run, *RIDGE)
+    if not lists_its_files:
+        config = json.loads((run / "config.json").read_text())
+        (run / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - {"files"}}))
+    for name, text in mine.items():
+        (run / name).write_text(text)
+    cli("fit", folder, "--out", run, *RIDGE, "--seed", 1, "--overwrite")
+    cli("fit", folder, "--out", run, *TINY_OPTIONS, "--overwrite", fails="history.csv was not written by a fit")
+    assert {name: (run / name).read_text() for name in mine} == mine

@@ -6,7 +6,7 @@
 __all__ = ['Roi', 'Voxel', 'Seed', 'TableFile', 'algonauts', 'Download', 'rank', 'contrast', 'fields', 'attribute', 'synthesise',
            'write', 'score']
 
-# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #c2
+# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #f0601c75
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +14,7 @@ import typer
 
 from .console import Device, Overwrite, app, print_table, require_suffix
 from .models import ImageFolder, RunFolder
-from ..files import atomic_path, require_free
+from ..files import atomic_path, require_free, write_array
 
 # %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #c5
 Roi = Annotated[str | None, typer.Option(help="The mean of this ROI, or of several joined by commas.")]
@@ -38,7 +38,7 @@ def _picture_beside(out: Path, suffix: str, overwrite: bool) -> Path:
         require_free(path, overwrite)
     return path
 
-# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #c7
+# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #31ce1c5d
 @app.command(rich_help_panel=_PANEL)
 def rank(
     run: RunFolder,
@@ -51,14 +51,14 @@ def rank(
 ) -> None:
     "Rank images by the response that is predicted for an ROI or a voxel."
     from neural_encoding.analysis.experiments import rank_images
-    from neural_encoding.data.images import as_images
+    from neural_encoding.data.images import images_at
     from neural_encoding.data.tables import write_table
     from neural_encoding.models.registry import load_model
     from neural_encoding.plots.experiments import plot_ranking
     from neural_encoding.plots.style import save_figure
 
     (target, name), picture = _target(roi, voxel), _picture_beside(out, ".csv", overwrite)
-    pictures, model = as_images(images), load_model(run, device)
+    pictures, model = images_at(images), load_model(run, device)
     ranking = rank_images(model, pictures, target)
     write_table(ranking, out, overwrite)
     save_figure(plot_ranking(ranking, pictures, f"Best and worst for {name}", model.run.simulated), picture, overwrite)
@@ -113,7 +113,7 @@ def fields(
     print_table(medians, "Median receptive fields", model.run.simulated)
     print(f"Saved {out} and {picture}")
 
-# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #c9
+# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #acc2234c
 @app.command(rich_help_panel=_PANEL)
 def attribute(
     run: RunFolder,
@@ -126,8 +126,6 @@ def attribute(
     overwrite: Overwrite = False,
 ) -> None:
     "Show which pixels drive a prediction: images, in name order, x height x width."
-    import numpy as np
-
     from neural_encoding.analysis.gradients import attribute_pixels
     from neural_encoding.data.images import as_images
     from neural_encoding.models.registry import load_model
@@ -136,8 +134,7 @@ def attribute(
 
     (target, name), picture = _target(roi, voxel), _picture_beside(out, ".npy", overwrite)
     pictures, model = as_images(images), load_model(run, device)
-    with atomic_path(out, overwrite) as partial:
-        np.save(partial, credits := attribute_pixels(model, pictures, target, steps))
+    write_array(credits := attribute_pixels(model, pictures, target, steps), out, overwrite)
     figure = plot_attribution(pictures[:24], credits[:24], f"Pixels that drive {name}", model.run.simulated)
     save_figure(figure, picture, overwrite)
     print(f"Saved {out} and {picture}")

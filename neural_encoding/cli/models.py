@@ -86,7 +86,7 @@ def fit(
         _print_scores(cross_validate(unfitted, dataset, folds, out, overwrite))
     print(f"Saved in {out}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #7e7cccb4
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #96c2e6fb
 @app.command()
 def predict(
     run: RunFolder,
@@ -96,20 +96,19 @@ def predict(
     overwrite: Overwrite = False,
 ) -> None:
     "Predict the responses to new images. Their names are written beside --out, as NAME.images.csv."
-    import numpy as np
     import pandas as pd
 
     from neural_encoding.data.images import images_at
     from neural_encoding.data.tables import write_table
-    from neural_encoding.files import atomic_path, require_free
+    from neural_encoding.files import atomic_path, require_free, write_array
     from neural_encoding.models.registry import load_model
 
     require_suffix(out, ".npy")
     names_file, pictures = out.with_suffix(".images.csv"), images_at(images)
     require_free(out, overwrite)
     require_free(names_file, overwrite)
-    with atomic_path(out, overwrite) as partial, partial.open("wb") as file:
-        np.save(file, predictions := load_model(run, device).predict(pictures))
+    with atomic_path(out, overwrite) as partial:  # so that neither file is replaced unless both are whole
+        write_array(predictions := load_model(run, device).predict(pictures), partial)
         write_table(pd.DataFrame({"image": pictures.short_names}), names_file, overwrite)
     print(f"Saved {len(predictions)} images x {predictions.shape[1]} voxels in {out}, and their names in {names_file}")
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNLABELLED', 'parse_stable', 'match_rois', 'Dataset']
 
-# %% ../../nbs/1_data/13_dataset.ipynb #7c1f7c02
+# %% ../../nbs/1_data/13_dataset.ipynb #b6408689
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -16,11 +16,22 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from .artefacts import find_artefacts
+from .copies import originals
 from .images import Images, as_images, images_at
 from .pairing import find_names, named_trials, require_plain_order, trial_matrix
 from .regions import PAPER_ROIS
 from .stability import stability
-from .trials import Responses, Rows, choose_tenth, summarise_repeats, zscore_sessions
+from neural_encoding.data.trials import (
+    Mask,
+    Responses,
+    Rows,
+    choose_tenth,
+    mean_and_sd,
+    summarise_repeats,
+    without_cells,
+    zscore_sessions,
+)
 from ..files import PathLike, digest
 from ..progress import warn
 
@@ -83,15 +94,15 @@ def _trial_table(given: pd.DataFrame | None, shown: Rows, sessions: ArrayLike | 
             warn(f"The trials' column {name} is kept as {spare}, since a Dataset has its own use for that name")
     return pd.concat([pd.DataFrame(ours), table], axis=1)
 
-# %% ../../nbs/1_data/13_dataset.ipynb #2672198b
+# %% ../../nbs/1_data/13_dataset.ipynb #83a62a0f
 def _stimulus_table(table: pd.DataFrame, contents: Sequence[object]) -> pd.DataFrame:
     if table.image.duplicated().any():
         raise ValueError(f"Two images are called {table.image[table.image.duplicated()].iloc[0]}")
     # One picture under two names would be learned under one and tested under the other.
     contents = contents if len(set(contents)) > 1 else range(len(table))  # placeholders, from which nothing is learned
-    originals, has_groups = table.image.groupby(list(contents)).transform("min"), "group" in table
-    if not has_groups and originals.duplicated().any():
-        table["group"] = originals
+    firsts, has_groups = table.image.groupby(list(contents)).transform("min"), "group" in table
+    if not has_groups and firsts.duplicated().any():
+        table["group"] = firsts
     if "split" not in table:
         if has_groups and table.group.nunique() < 3:
             raise ValueError(
@@ -101,10 +112,10 @@ def _stimulus_table(table: pd.DataFrame, contents: Sequence[object]) -> pd.DataF
     table["split"] = table.split.astype(str).str.strip().str.lower()
     if len(unknown := table[~table.split.isin(["train", "test"])]):
         raise ValueError(f"The split of {unknown.image.iloc[0]} is {unknown.split.iloc[0]!r}; use train or test")
-    if (parted := table.split.to_numpy() != table.set_index("image").split[originals].to_numpy()).any():
+    if (parted := table.split.to_numpy() != table.set_index("image").split[firsts].to_numpy()).any():
         raise ValueError(
-            f"{originals[parted].iloc[0]} and {table.image[parted].iloc[0]} are one image in both splits; "
-            "give their trials one name"
+            f"{firsts[parted].iloc[0]} and {table.image[parted].iloc[0]} are one image in both splits, the same or "
+            f"resized or compressed again ({parted.sum()} in all); give their trials one name, or one split"
         )
     if "group" in table and ((splits := table.groupby("group").split.nunique()) > 1).any():
         raise ValueError(f"The group {splits.idxmax()} is in both splits; all its images must be in one")
@@ -117,7 +128,26 @@ def _voxel_table(table: pd.DataFrame) -> pd.DataFrame:
         table["voxel"] = np.arange(len(table))
     return table[["voxel", "roi", *table.columns.drop(["voxel", "roi"])]]
 
-# %% ../../nbs/1_data/13_dataset.ipynb #28304280
+# %% ../../nbs/1_data/13_dataset.ipynb #adcb7429
+def _summarise(
+    values: Responses, trials: pd.DataFrame, is_test: Mask
+) -> tuple[Responses, NDArray[np.float64], NDArray[np.float64] | None]:
+    "Z-score any sessions in place. Returns the mean responses, and the ceilings and stability without artefacts."
+    shown, sessions = trials.stimulus.to_numpy(), trials.get("session")
+    if sessions is None and len(shown) == len(is_test):
+        return *summarise_repeats(values, shown, is_test), None
+    artefacts = find_artefacts(values, shown, ~is_test[shown], sessions)
+    if sessions is not None:
+        zscore_sessions(values, sessions, ~is_test[shown], artefacts)
+    (means, ceilings), scores = summarise_repeats(values, shown, is_test), stability(values, shown, is_test)
+    columns, sound = without_cells(values, artefacts)
+    if len(columns):
+        ceilings[columns] = summarise_repeats(sound, shown, is_test)[1]
+        if scores is not None:
+            scores[columns] = stability(sound, shown, is_test)
+    return means, ceilings, scores
+
+
 def _counts(voxels: pd.DataFrame) -> dict[str, int]:
     return voxels.groupby("roi", sort=False).size().to_dict()
 
@@ -153,7 +183,7 @@ def match_rois(wanted: str | Iterable[str], known: Iterable[str]) -> list[str]:
         raise ValueError(f"There is no ROI called {', '.join(map(repr, missing))}; choose from {', '.join(known)}")
     return list(dict.fromkeys(map(str, matches.values())))
 
-# %% ../../nbs/1_data/13_dataset.ipynb #b7723837
+# %% ../../nbs/1_data/13_dataset.ipynb #134fca33
 @dataclass(eq=False, repr=False)
 class Dataset:
     "The images shown to one subject, and the responses to them."
@@ -203,19 +233,17 @@ class Dataset:
         images = images.called(stimuli.image)
         meta = {"source": "arrays"} | (meta or {})
         may_hold_copies = meta["source"] in ("arrays", "folder")
-        contents = images.digests() if may_hold_copies else range(n_images)
+        contents = originals(images).tolist() if may_hold_copies else range(n_images)
         stimuli = _stimulus_table(stimuli, contents).assign(repeats=np.bincount(trials.stimulus))
         is_test = (stimuli.split == "test").to_numpy()
         voxels = _voxel_table(_table(voxels, values.shape[1], "voxels", roi=rois))
         captions = _one_each([[]] * n_images if captions is None else captions, n_images, "captions", "images")
         texts = [[texts] if isinstance(texts, str) else list(texts) for texts in captions]
 
-        if "session" in trials:
-            zscore_sessions(values, trials.session, ~is_test[shown])
-        means, ceilings = summarise_repeats(values, trials.stimulus.to_numpy(), is_test)
+        means, ceilings, scores = _summarise(values, trials, is_test)
         if "noise_ceiling" not in voxels:
             voxels.insert(2, "noise_ceiling", ceilings)
-        if (scores := stability(values, trials.stimulus.to_numpy(), is_test)) is not None:
+        if scores is not None:
             voxels["stability"] = scores
         meta["counts_before_selection"] = _counts(voxels)
         return cls(images, means, stimuli, voxels, texts, trials, values, meta, arrays or {})
@@ -229,6 +257,20 @@ class Dataset:
     def test(self) -> Rows:
         "The rows of the test images."
         return np.flatnonzero(self.stimuli.split == "test")
+
+    def without_artefacts(self) -> tuple[Responses, int]:
+        "A copy of `responses` to learn from, and how many of the training trials' values were left out of it."
+        shown, is_test = self.trials.stimulus.to_numpy(), (self.stimuli.split == "test").to_numpy()
+        responses = self.responses.copy()
+        trials = self.responses if np.array_equal(shown, np.arange(len(is_test))) else self.trial_responses
+        rows, columns = find_artefacts(trials, shown, ~is_test[shown], self.trials.get("session"))
+        if len(rows):
+            places, sound = without_cells(trials, (rows, columns))
+            means, at = summarise_repeats(sound, shown, is_test)[0], np.searchsorted(places, columns)
+            # The voxel's mean stands in where no trial is left, since each pattern of gaps needs a solve of its own.
+            left, usual = means[shown[rows], at], mean_and_sd(means[~is_test])[0][at]
+            responses[shown[rows], columns] = np.where(np.isnan(left), usual, left)
+        return responses, int((~self.voxels.voxel.duplicated().to_numpy())[columns].sum())
 
     def select_voxels(self, columns: ArrayLike) -> Self:
         "The same images with only some voxels, given as a mask or as rows of `voxels`. They keep their numbers."

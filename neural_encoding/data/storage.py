@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'write_dataset', 'read_dataset']
 
-# %% ../../nbs/1_data/14_storage.ipynb #c2
+# %% ../../nbs/1_data/14_storage.ipynb #e333c05c
 import json
 from pathlib import Path
 
@@ -13,12 +13,14 @@ import h5py
 import numpy as np
 import pandas as pd
 
+from .artefacts import find_artefacts
 from .dataset import Dataset
 from .images import Images, decode
+from .trials import summarise_repeats, zscore_sessions
 from ..files import PathLike, atomic_path
-from ..progress import track
+from ..progress import track, warn
 
-# %% ../../nbs/1_data/14_storage.ipynb #c5
+# %% ../../nbs/1_data/14_storage.ipynb #6699e7bd
 FORMAT = 1
 _TABLES = ("stimuli", "voxels", "trials")
 
@@ -42,7 +44,7 @@ def write_dataset(data: Dataset, path: PathLike, overwrite: bool = False) -> Non
     "Write `data` to `path`, a few images at a time. A broken image stops it, and leaves no file."
     # Through a Python file, a full disk is an ordinary OSError.
     with atomic_path(path, overwrite) as partial, partial.open("wb+") as stream, h5py.File(stream, "w") as file:
-        file.attrs["neural_encoding_format"] = FORMAT
+        file.attrs["neural_encoding_format"], file.attrs["artefacts_spared"] = FORMAT, True
         file["responses"], file["trial_responses"] = data.responses, data.trial_responses
         file["captions"], file["meta"] = json.dumps(data.captions), json.dumps(data.meta)
         for name in _TABLES:
@@ -53,7 +55,7 @@ def write_dataset(data: Dataset, path: PathLike, overwrite: bool = False) -> Non
             for row, encoded in enumerate(_checked(data.images[start : start + 64]), start):
                 stored[row] = np.frombuffer(encoded, np.uint8)
 
-# %% ../../nbs/1_data/14_storage.ipynb #296e4e71
+# %% ../../nbs/1_data/14_storage.ipynb #a0734905
 def _read_columns(group: h5py.Group) -> pd.DataFrame:
     columns = {name: group[str(place)] for place, name in enumerate(json.loads(group.attrs["columns"]))}
     return pd.DataFrame({name: (c.asstr() if c.dtype == object else c)[:] for name, c in columns.items()})
@@ -78,6 +80,19 @@ def _read(file: h5py.File, path: Path) -> Dataset:
     )
 
 
+def _rescore_sessions(data: Dataset, path: PathLike) -> None:
+    "Undo what artefacts did to their sessions' scale. Z-scoring again gives what the raw trials would have given."
+    shown, is_test = data.trials.stimulus.to_numpy(), (data.stimuli.split == "test").to_numpy()
+    rows, columns = find_artefacts(data.trial_responses, shown, ~is_test[shown], data.trials.session)
+    if len(rows):
+        places, at = np.unique(columns, return_inverse=True)
+        data.trial_responses = np.array(data.trial_responses)
+        zscore_sessions(values := data.trial_responses[:, places], data.trials.session, ~is_test[shown], (rows, at))
+        data.trial_responses[:, places] = values
+        data.responses[:, places] = summarise_repeats(values, shown, is_test)[0]
+        warn(f"In {path}, artefacts had set the scale of sessions in {len(places)} voxels; these are z-scored again")
+
+
 def read_dataset(path: PathLike) -> Dataset:
     "Open a file that `write_dataset` wrote."
     try:
@@ -87,6 +102,9 @@ def read_dataset(path: PathLike) -> Dataset:
             raise ValueError(f"{path} is an HDF5 file, but not one that `neural-encoding prepare` wrote")
         if version > FORMAT:
             raise ValueError(f"{path} has format {version}, newer than this release's {FORMAT}; upgrade to open it")
-        return _read(file, Path(path))
+        data = _read(file, Path(path))
+        if "session" in data.trials and "artefacts_spared" not in file.attrs:
+            _rescore_sessions(data, path)
+        return data
     except (OSError, KeyError) as error:
         raise ValueError(f"{path} is damaged, or is not a prepared dataset: {error}") from error

@@ -5,27 +5,28 @@
 # %% auto #0
 __all__ = ['combine']
 
-# %% ../../nbs/1_data/45_subjects.ipynb #561032a5
+# %% ../../nbs/1_data/45_subjects.ipynb #9cac5c11
 from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
+from .copies import originals
 from .dataset import Dataset
-from .images import Images
+from .images import joined
 from ..progress import warn
 
-# %% ../../nbs/1_data/45_subjects.ipynb #8070ab93
+# %% ../../nbs/1_data/45_subjects.ipynb #13de0b84
 def combine(subjects: Mapping[str, Dataset]) -> Dataset:
     "One dataset from several, by subject name."
     datasets, names = list(subjects.values()), list(subjects)
     tables = [
-        data.stimuli.assign(
-            owner=index, row=range(len(data.images)), content=data.images.digests(), captions=data.captions
-        )
+        data.stimuli.assign(owner=index, row=range(len(data.images)), captions=data.captions)
         for index, data in enumerate(datasets)
     ]
+    images = joined(data.images for data in datasets).digested()
     every = pd.concat(tables, ignore_index=True)
+    every["content"] = np.array(images.digests())[originals(images)]
     every["copy"] = every.groupby(["owner", "content"]).cumcount()  # a subject may have one picture under two names
     every["place"] = every.groupby(["content", "copy"], sort=False).ngroup()
     every["is_test"] = (every.split == "test").groupby(every.content).transform("any")
@@ -33,7 +34,7 @@ def combine(subjects: Mapping[str, Dataset]) -> Dataset:
         every["group"] = every.group.fillna(every.content).astype(str).groupby(every.content).transform("first")
         every["is_test"] = every.is_test.groupby(every.group).transform("any")
     every["captions"] = every.captions.where(every.captions.map(bool)).groupby(every.content).transform("first")
-    first = every.drop_duplicates("place").reset_index(drop=True)
+    first = every.drop_duplicates("place").reset_index(names="source")
     if dropped := int((every.is_test & (every.split != "test")).sum()):
         warn(f"Dropped {dropped} training responses to images that another subject is tested on")
 
@@ -41,15 +42,17 @@ def combine(subjects: Mapping[str, Dataset]) -> Dataset:
     for index, (name, data) in enumerate(subjects.items()):
         own = every[(every.owner == index) & (every.is_test == (every.split == "test"))]
         blocks.append(np.full((len(first), len(data.voxels)), np.nan, np.float32))
-        blocks[-1][own.place] = data.responses[own.row]
+        responses, artefacts = data.without_artefacts()
+        blocks[-1][own.place] = responses[own.row]
+        if artefacts:
+            warn(f"Left out {artefacts} values of {name}'s training trials as artefacts")
         table = data.voxels[["voxel", "roi", "noise_ceiling"]].assign(subject=name, subject_voxel=data.voxels.voxel)
         voxels.append(table.assign(voxel=table.voxel + n_before, roi=f"{name}/" + table.roi))
         n_before += table.voxel.max() + 1
 
-    sources = list(zip(first.owner, first.row))
     labels = first.image.astype(str)
     return Dataset.from_arrays(
-        Images(lambda place: datasets[sources[place][0]].images.read(sources[place][1]), labels),
+        joined(data.images for data in datasets)[first.source.to_numpy()],
         np.hstack(blocks),
         names=labels.where(~labels.duplicated(), first.owner.map(names.__getitem__) + "/" + labels),
         split=np.where(first.is_test, "test", "train").tolist(),

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['RunFolder', 'claim', 'read_weights']
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #f43bffc7
+# %% ../../nbs/4_models/43_run_folder.ipynb #66f633e3
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -21,13 +21,13 @@ import safetensors.torch
 from torch import Tensor
 
 from ..data.tables import read_text, write_table
-from ..files import PathLike, atomic_path, locked
+from ..files import PathLike, atomic_path, locked, write_array
 from .features import weights_digest
 from .run import Run, config_if_run, undamaged
 from ..progress import say, warn
 from ..solvers.training import Snapshot
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #c5
+# %% ../../nbs/4_models/43_run_folder.ipynb #e82b86d0
 _FILES = (
     *("weights.safetensors", "vocabulary.json", "voxels.csv", "scores.csv", "predictions.npy", "responses.npy"),
     *("stimuli.csv", "history.csv", "arrays.safetensors", "config.json", "checkpoint.safetensors"),
@@ -62,17 +62,41 @@ def _read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             raise ValueError("its checksum is wrong")
     return tensors, notes
 
+# %% ../../nbs/4_models/43_run_folder.ipynb #52feaef5
+_BEGINNINGS = {"history.csv": b"epoch,seconds,", "vocabulary.json": b'["<pad>",'}
+
+
+def _own_files(path: Path) -> set[str]:
+    "The files in `path` that a run wrote. If it does not list them, those that not every run has must look like its."
+    config, present = config_if_run(path), {name for name in _FILES if (path / name).exists()}
+    if "files" in config or not config:
+        return present.intersection(config.get("files", ()))
+    unsure = {name: b"".join((path / name).read_bytes()[:99].split()) for name in present.intersection(_BEGINNINGS)}
+    return present - {name for name, start in unsure.items() if not start.startswith(_BEGINNINGS[name])}
+
+
+def _require_ours(path: Path, names: Iterable[str]) -> None:
+    if clashes := {name for name in names if (path / name).exists()} - _own_files(path):
+        raise FileExistsError(f"{path / min(clashes)} was not written by a fit, and would be lost; move it first")
+
+
+def _mark_unfinished(path: Path, config: dict[str, Any], coming: Collection[str] = ()) -> None:
+    _require_ours(path, coming)
+    files = sorted({"config.json", *coming, *_own_files(path)})
+    _write_json(config | {"finished": False, "files": files}, path / "config.json")
+
 
 def _move_run(source: Path, target: Path) -> None:
     "Replace the files of any run in `target` by those in `source`, which may have none."
     target.mkdir(exist_ok=True)
-    for name in _FILES:
-        if (source / name).exists():
+    old, new = _own_files(target), _own_files(source)
+    for name in sorted(old | new, key="config.json".__eq__):  # last, as it says that the rest is there
+        if name in new:
             (source / name).replace(target / name)
         else:
-            (target / name).unlink(missing_ok=True)
+            (target / name).unlink()
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #9bf4ed29
+# %% ../../nbs/4_models/43_run_folder.ipynb #4cba49a7
 class RunFolder:
     "A folder that `claim` has given to the fit that `config` describes."
 
@@ -82,12 +106,9 @@ class RunFolder:
         self._work = path / ".replacement" if self._old.get("finished") else path
         self._parts = path / ".parts" / config["fingerprint"]
 
-    def _mark_unfinished(self) -> None:
-        _write_json(self.config | {"finished": False}, self._work / "config.json")
-
     def part(self, name: str) -> RunFolder:
         "Where a member or a fold of this fit works. Those called `fold-N` become folders of the finished run."
-        self._mark_unfinished()
+        _mark_unfinished(self._work, self.config)
         return RunFolder(self._parts / name, self.config)
 
     def last_snapshot(self) -> Snapshot | None:
@@ -104,7 +125,7 @@ class RunFolder:
 
     def keep(self, snapshot: Snapshot) -> None:
         "Record an epoch."
-        self._mark_unfinished()
+        _mark_unfinished(self._work, self.config, ["checkpoint.safetensors", "history.csv"])
         notes = {"fingerprint": self.config["fingerprint"], "history": json.dumps(snapshot.history)}
         _write_tensors(snapshot.tensors, self._work / "checkpoint.safetensors", **notes)
         write_table(pd.DataFrame(snapshot.history), self._work / "history.csv")
@@ -118,24 +139,30 @@ class RunFolder:
             if table is not None:
                 write_table(table, aside / f"{name}.csv")
         for name, array in {"predictions": run.predictions, "responses": run.responses}.items():
-            with atomic_path(aside / f"{name}.npy") as partial:
-                np.save(partial, array)
+            write_array(array, aside / f"{name}.npy")
         if words:
             _write_json(words, aside / "vocabulary.json")
         if run.arrays:
             with atomic_path(aside / "arrays.safetensors") as partial:
                 partial.write_bytes(safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in run.arrays.items()}))
-        _write_json(run.config | {"finished": True}, aside / "config.json")
-        _write_json(run.config | {"finished": False}, self.path / "config.json")  # a mix of two runs must not open
-        for number in range(1, max(self._old.get("folds", 0), run.config.get("folds", 0)) + 1):
-            _move_run(self._parts / f"fold-{number}", fold := self.path / f"fold-{number}")
+        files = sorted({"config.json", *(file.name for file in aside.iterdir())})
+        _write_json(run.config | {"finished": True, "files": files}, aside / "config.json")
+        folds = [f"fold-{n}" for n in range(1, max(self._old.get("folds", 0), run.config.get("folds", 0)) + 1)]
+        for name in folds:
+            _require_ours(self.path / name, _own_files(self._parts / name))
+        _mark_unfinished(self.path, run.config, files)  # a mix of two runs must not open
+        for name in folds:
+            _move_run(self._parts / name, fold := self.path / name)
             with suppress(OSError):
                 fold.rmdir()  # an old fold that nothing replaces
         _move_run(aside, self.path)
         for unfinished in (".replacement", ".parts"):
             shutil.rmtree(self.path / unfinished, ignore_errors=True)
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #c7
+# %% ../../nbs/4_models/43_run_folder.ipynb #04db5900
+_FORETOLD = {"history.csv": "epochs", "vocabulary.json": "max_words"}
+
+
 def _contents(path: Path) -> set[str]:
     "The names of what could be lost in `path`. A fit that stopped before it kept anything has left nothing."
     old, present = config_if_run(path), {entry.name for entry in path.glob("[!.]*")}
@@ -147,6 +174,8 @@ def _require_vacant(path: Path, config: dict[str, Any], overwrite: bool) -> None
     old, present = config_if_run(path), _contents(path)
     if not old and (clashes := present.intersection(_FILES)):
         raise FileExistsError(f"{path} is not a run, and its {min(clashes)} would be lost; choose another folder")
+    if overwrite or not old.get("finished"):  # sooner than `finish` would, for what the settings foretell
+        _require_ours(path, [name for name, key in _FORETOLD.items() if config.get("settings", {}).get(key)])
     if present and not overwrite and old.get("fingerprint") != config["fingerprint"]:
         holds = "a run of other data or settings" if old else "other files"
         raise FileExistsError(f"{path} already holds {holds}; choose another folder, or pass --overwrite")

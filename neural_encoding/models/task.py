@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_IMAGES', 'MAX_VOXELS', 'Task', 'HeldOut', 'Units', 'marks', 'require_size', 'pose', 'batches_of']
 
-# %% ../../nbs/4_models/44_task.ipynb #c2
+# %% ../../nbs/4_models/44_task.ipynb #1cc6eb45
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,12 +18,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..data.dataset import Dataset
-from ..data.images import Images
+from ..data.images import Images, require_full_range
 from ..data.trials import Rows, choose_tenth, mean_and_sd
 from .run_folder import RunFolder
+from ..progress import warn
 from ..solvers.training import Snapshot
 
-# %% ../../nbs/4_models/44_task.ipynb #c5
+# %% ../../nbs/4_models/44_task.ipynb #c314c385
 @dataclass(eq=False)
 class Task:
     "A dataset as a model sees it while it is fitted."
@@ -36,6 +37,7 @@ class Task:
     test: Rows
     rois: NDArray[np.str_]  # of each target; the first, for a voxel that lies in two
     folder: RunFolder | None = None
+    artefacts: int = 0  # how many values of training trials were left out of the targets
 
     @cached_property
     def validation(self) -> Rows:
@@ -77,7 +79,7 @@ def marks(images: Images) -> Tensor:
     "A number for each image, by which a run knows those that it was trained on."
     return torch.tensor([int(mark[:15], 16) for mark in images.digests()], dtype=torch.long)
 
-# %% ../../nbs/4_models/44_task.ipynb #c7
+# %% ../../nbs/4_models/44_task.ipynb #15a05013
 MAX_IMAGES, MAX_VOXELS = 200_000, 400_000
 
 
@@ -95,7 +97,15 @@ def require_size(data: Dataset) -> None:
 def pose(data: Dataset, folder: RunFolder | None) -> tuple[Task, Units]:
     "The task of fitting `data`, and the way back to its units."
     _, first, columns = np.unique(data.voxels.voxel, return_index=True, return_inverse=True)
-    targets = data.responses.take(first, axis=1)
+    require_full_range(data.images)
+    targets, artefacts = data.without_artefacts()
+    if not np.array_equal(first, np.arange(len(columns))):
+        targets = targets.take(first, axis=1)
+    if artefacts:
+        warn(
+            f"Left out {artefacts} values of training trials as artefacts: outliers far beyond their voxel's other "
+            "responses. Test responses are as given"
+        )
     targets[data.test] = np.nan
     mean, sd = mean_and_sd(targets)
     if len(sd) and not (sd > 0).any():
@@ -115,6 +125,7 @@ def pose(data: Dataset, folder: RunFolder | None) -> tuple[Task, Units]:
         data.test,
         data.voxels.roi.to_numpy(str)[first],
         folder,
+        artefacts,
     )
     return task, Units(
         torch.tensor(columns), torch.tensor(mean).float(), torch.tensor(sd).float(), marks(data.images[data.train])
