@@ -130,6 +130,7 @@ SERIES = {
     "angle": lambda: [grating(angle=angle, window=window) for angle in range(0, 60, 2) for window in (0.1, np.inf)],
     "contrast": lambda: [grating(contrast=level, cycles=n) for level in np.linspace(0.02, 1, 50) for n in (2, 12)],
     "pairs": lambda: [grating(angle=angle, contrast=level) for angle in range(0, 180, 30) for level in (0.5, 0.55)],
+    "few steps": lambda: [grating(phase=phase, angle=angle) for phase in (0, 4) for angle in (0, 0.5, 60)],
     "colour": lambda: [grating(tint=(red, 1, blue)) for red in (-1, 0, 0.8, 1) for blue in (-1, 0, 0.8, 1)],
     "flat": lambda: [Image.new("L", (32, 32), level) for level in range(100, 140, 2)],
     "noise": lambda: [*map(Image.fromarray, np.uint8(np.random.default_rng(0).normal(128, 9, (30, 96, 96))))],

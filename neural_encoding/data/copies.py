@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Floats', 'thumbnails', 'is_copy', 'originals', 'copies_in']
 
-# %% ../../nbs/1_data/12_copies.ipynb #b64d05b1
+# %% ../../nbs/1_data/12_copies.ipynb #7eb06136
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageChops
 from scipy import ndimage
 from scipy.cluster.hierarchy import DisjointSet
 
@@ -47,7 +47,7 @@ def _candidates(small: NDArray[np.uint8], rows: Rows) -> Iterator[tuple[int, int
             gaps = np.flatnonzero((distance[:-1] <= reach[row]) & (distance[1:] > _GAP * distance[:-1] + 0.5))
             yield from ((int(row), int(other)) for other in nearest[: gaps.max(initial=-1) + 1])
 
-# %% ../../nbs/1_data/12_copies.ipynb #a202cc22
+# %% ../../nbs/1_data/12_copies.ipynb #6eed9905
 def _local_rms(values: Floats, width: int) -> Floats:
     return np.sqrt(ndimage.uniform_filter(np.square(values), width, axes=(0, 1)).clip(0))
 
@@ -57,13 +57,19 @@ def _local_contrast(values: Floats, width: int) -> Floats:
 
 
 def _is_redrawn(first: Image.Image, second: Image.Image) -> bool:
-    if first.size != second.size:
-        return False
-    changed = Image.fromarray((np.asarray(first) != np.asarray(second)).any(axis=2).astype(np.float32))
-    shares = np.asarray(changed.reduce(8))
-    return bool(shares.any() and shares[shares > 0].mean() < 0.4)
+    changes = np.asarray(ImageChops.difference(first, second)).max(axis=2)
+    shares = np.asarray(Image.fromarray((changes > 0).astype(np.float32)).reduce(8))
+    return bool(changes.max() > 10 and shares[shares > 0].mean() < 0.4)  # smaller changes may be JPEG's rounding
 
 
+def _is_moved(a: Floats, b: Floats) -> bool:
+    "Whether a small shift, turn, zoom or change of contrast accounts for most of the difference."
+    (y, x), middle, change = np.indices(a.shape), (a + b) / 2, (b - a).ravel()
+    terms = [np.ones_like(a), middle, *(slope * place for slope in np.gradient(middle) for place in (1, x, y))]
+    design = np.reshape(terms, (len(terms), -1)).T
+    return bool(np.square(design @ np.linalg.lstsq(design, change)[0]).sum() > 0.7 * np.square(change).sum())
+
+# %% ../../nbs/1_data/12_copies.ipynb #66179331
 def _detail_agrees(a: Floats, b: Floats) -> bool:
     detail = np.maximum(_local_contrast(a, 9), _local_contrast(b, 9))
     errors = _local_rms(a - b, 9) / (8 + detail)
@@ -86,7 +92,9 @@ def is_copy(first: Image.Image, second: Image.Image) -> bool:
     "Whether two RGB pictures differ by no more than resizing and compression."
     size = (min(first.width, second.width, 384), min(first.height, second.height, 384))
     a, b = (np.asarray(one.resize(size).convert("YCbCr"), np.float32) for one in (first, second))
-    return not _is_redrawn(first, second) and _detail_agrees(a[..., 0], b[..., 0]) and _layout_agrees(a, b)
+    if first.size == second.size and min(size) > 1 and (_is_redrawn(first, second) or _is_moved(a[..., 0], b[..., 0])):
+        return False
+    return _detail_agrees(a[..., 0], b[..., 0]) and _layout_agrees(a, b)
 
 # %% ../../nbs/1_data/12_copies.ipynb #9de78faf
 def _same_pictures(images: Images, start: int) -> Rows:
