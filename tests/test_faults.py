@@ -20,7 +20,6 @@ from conftest import COMMAND, TINY, TINY_OPTIONS, contents, run_command
 from PIL import Image
 
 import neural_encoding as ne
-from neural_encoding.analysis.fits import cached_fit
 from neural_encoding.files import atomic_path
 from neural_encoding.models.run_folder import RunFolder, claim
 from neural_encoding.papers.fits import cached_fit

@@ -85,7 +85,7 @@ def _shortened(names: Sequence[str]) -> list[str]:
     top = os.path.commonpath([path.parent for path in paths])
     return [path.relative_to(top).as_posix() for path in paths]
 
-# %% ../../nbs/1_data/10_images.ipynb #07af40cb
+# %% ../../nbs/1_data/10_images.ipynb #dd9db39b
 class Images:
     "Pictures that are read when asked for. `read(i)` gives the bytes of an image file, which errors call `names[i]`."
 
@@ -98,6 +98,7 @@ class Images:
     ) -> None:
         self.read, self.names, self._digests = read, list(names), list(digests)
         self.short_names = list(short_names) or _shortened(self.names)
+        self.are_named = bool(short_names) or self.names != list(map(str, range(len(self.names))))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -120,9 +121,10 @@ class Images:
         "One image, decoded to RGB."
         return decode(self.read(row), self.names[row])
 
-    def resized(self, size: int) -> Pixels:
-        "All images as `(n_images, size, size, 3)`, squeezed to a square without cropping."
-        return np.stack(self.each(lambda row: self.picture(row).resize((size, size), Image.Resampling.BILINEAR)))
+    def resized(self, size: int | tuple[int, int]) -> Pixels:
+        "All images as `(n_images, height, width, 3)`, stretched to a square or a `(height, width)` without cropping."
+        sides = (size, size) if isinstance(size, int) else size[::-1]
+        return np.stack(self.each(lambda row: self.picture(row).resize(sides, Image.Resampling.BILINEAR)))
 
     def digest(self) -> str:
         "Changes with the content or order of the images, and not with their names."
@@ -142,7 +144,7 @@ class Images:
 
     def each(self, function: Callable[[int], Any]) -> list[Any]:
         "`function` of each row, in threads: Pillow and hashlib let go of Python's lock."
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(min(8, os.process_cpu_count() or 1)) as pool:
             return list(pool.map(function, range(len(self))))
 
 # %% ../../nbs/1_data/10_images.ipynb #45f988c5
