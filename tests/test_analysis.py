@@ -18,6 +18,7 @@ from neural_encoding.analysis.comparison import compare
 from neural_encoding.analysis.scores import summarise, tidy_scores
 from neural_encoding.analysis.tables import export_table, results_table
 from neural_encoding.data.dataset import Dataset
+from neural_encoding.data.images import as_images
 from neural_encoding.data.simulation import simulate
 from neural_encoding.models.run import Run
 from neural_encoding.nets.backbone import Backbone
@@ -25,7 +26,7 @@ from neural_encoding.papers.layers import layer_contributions
 from neural_encoding.papers.pairs import mean_distances, voxel_pairs, win_shares
 from neural_encoding.papers.plots import layers, pairs, variance, words
 from neural_encoding.papers.plots.fields import plot_attended_fields
-from neural_encoding.plots import fields, scores
+from neural_encoding.plots import experiments, fields, scores
 from neural_encoding.plots.style import save_figure
 
 ODD = ["=1+1", r"$\oops$", "<b>&", "[a]_50%#~^{", "_x"]
@@ -141,3 +142,22 @@ def test_text_stays_text_in_figures(odd_runs, tmp_path):
         texts = [text.text for text in ElementTree.parse(tmp_path / f"{number}.svg").findall(".//{*}text")]
         assert set(ODD) <= set(texts), figure.get_suptitle()
         assert figure.get_suptitle().endswith("(simulated data)")
+
+
+@pytest.mark.parametrize("shape", [(24, 48), (60, 20)])
+def test_pictures_keep_the_shape_of_their_images(shape):
+    data, grid, field = simulate(2, 2, image_size=16), np.ones((7, 7)), np.ones((shape[0] // 4, shape[1] // 4))
+    pixels = data.images.resized(shape)
+    ranking = pd.DataFrame({"rank": [1, 2], "image": ["a", "b"], "row": [0, 1], "response": 0.0})
+    for figure in [
+        fields.plot_attention(pixels, [(["a", "<end>"], np.stack([grid, grid]))] * 2),
+        fields.plot_recovery(data.voxels, np.stack([field] * 6), np.zeros((6, 2))),
+        plot_attended_fields(pixels, {"a": field}, {"a": np.stack([grid, grid])}),
+        experiments.plot_ranking(ranking, as_images(pixels)),
+        experiments.plot_attribution(as_images(pixels), np.stack([field, field])),
+    ]:
+        figure.draw_without_rendering()
+        boxes = [shown.get_window_extent() for ax in figure.axes for shown in ax.images]
+        assert boxes and np.allclose([abs(box.height / box.width) for box in boxes], shape[0] / shape[1], rtol=0.02)
+    centres = data.voxels.rename(columns=lambda name: name.replace("true_", "field_"))
+    assert experiments.plot_coverage(centres, shape=shape).axes[0].get_ylim()[1] == shape[0] / shape[1] / 2

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from base64 import b64decode
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,7 @@ NAMES = ["<script>document.title='x'</script>", r"$\oops$ & <b>", "=1+1"]
 
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    chromium, driver = shutil.which("google-chrome") or shutil.which("chromium"), shutil.which("chromedriver")
     skip_unless(chromium and driver, "needs chromium and chromedriver")
     from selenium import webdriver
 
@@ -175,3 +176,24 @@ def test_an_roi_called_all_stands_beside_the_overall_mean(cli, tmp_path):
     assert re.findall('class="value">(.*?)<', page)[:3] == ["all", "V1", "all ROIs"]
     means = [run.scores.pcc[:3].mean(), run.scores.pcc[3:].mean(), run.scores.pcc.mean()]
     assert re.findall(r"<td.*?>([\d.]+)", page)[:3] == [f"{mean:.3f}" for mean in means]
+
+
+def test_runs_are_named_by_their_feature_spaces_or_else_their_folders(cli, small, tmp_path):
+    spaces = {"one": {"mine": {"digest": "1"}}, "two": {"mine": {"digest": "2"}}, "both": {"mine": {}, "cnn": {}}}
+    for name, features in spaces.items():
+        write_run(tmp_path / name, small, "net", 1, features=features, backbone=None, pretrained=False, nuisances=["a"])
+    cli("report", *(tmp_path / name for name in spaces), "--out", tmp_path)
+    page = (tmp_path / "index.html").read_text()
+    assert re.findall('scope="row".*?>(.*?)<', page)[:3] == ["net (one)", "net (two)", "net (features=mine+cnn)"]
+    assert ">features.mine.digest<" in page and "Random weights" not in page
+    assert "less that of net (two)" in cli("compare", *(tmp_path / name for name in spaces), "--reference", "two")
+
+
+@pytest.mark.xdist_group("browser")
+def test_a_name_that_no_font_here_has_stays_text_in_pictures(cli, browser, tmp_path):
+    name = "梭状回\U000f0000"  # the last is for private use
+    write_run(tmp_path / "a", ne.simulate(200, 3, rois={name: "position", "V1": "shape"}, image_size=16), "poor", 1)
+    cli("report", tmp_path / "a", "--out", tmp_path)
+    visit(browser, tmp_path / "index.html")
+    kind, _, picture = browser.find_element("css selector", "#scores img").get_attribute("src").partition(";base64,")
+    assert kind == "data:image/svg+xml" and f">{name}<" in b64decode(picture).decode()

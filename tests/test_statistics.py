@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import neural_encoding as ne
-from neural_encoding.analysis.scores import significance, summarise, tidy_scores
+from neural_encoding.analysis.scores import gather, significance, summarise, tidy_scores
 from neural_encoding.analysis.tables import results_table
 from neural_encoding.models.run import Run
 from neural_encoding.models.run_folder import claim
+from neural_encoding.report.results import Results
 
 STUDIES, WIDTH = 300, 4  # each ROI is a study of its own, with this many voxels
 GROUPS = {
@@ -238,3 +239,15 @@ def test_the_command(cli, tmp_path):
     cli("compare", one, fails="nothing to compare")
     cli("compare", one, tmp_path / "elsewhere", fails="different recordings")
     cli("compare", tmp_path / "left", tmp_path / "right", fails="no voxel in common")
+
+
+def test_a_voxel_in_two_rois_counts_once_in_a_report():
+    runs = two_runs()
+    doubled = [part(run, columns=[0, 1, 1, 2, 3]) for run in runs]
+    for run in doubled:
+        run.voxels = run.voxels.assign(roi=["V1"] * 2 + ["V2"] * 3).reset_index(drop=True)
+    once, twice = (Results(gather(its)) for its in (runs, doubled))
+    pd.testing.assert_frame_equal(once.predicted_voxels(), twice.predicted_voxels())
+    for table in (Results.ranked, lambda results: results.leaders, lambda results: results.summary("r2")):
+        ours, theirs = (table(its).query("roi == 'all'").drop(columns="q", errors="ignore") for its in (once, twice))
+        pd.testing.assert_frame_equal(ours.reset_index(drop=True), theirs.reset_index(drop=True))

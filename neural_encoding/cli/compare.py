@@ -13,7 +13,7 @@ import typer
 
 from .console import Overwrite, app, print_table, require_suffix
 
-# %% ../../nbs/7_interfaces/74_compare_command.ipynb #357aadbf
+# %% ../../nbs/7_interfaces/74_compare_command.ipynb #9d2407b3
 @app.command()
 def compare(
     runs: Annotated[list[Path], typer.Argument(help="Run folders, studies, or folders of them.")],
@@ -24,7 +24,7 @@ def compare(
 ) -> None:
     "Test whether models differ in their mean r, ROI by ROI."
     from neural_encoding.analysis import comparison
-    from neural_encoding.analysis.statistics import format_p
+    from neural_encoding.analysis.statistics import format_difference, format_p
     from neural_encoding.data.tables import write_table
     from neural_encoding.files import require_free
     from neural_encoding.report.collection import rivals
@@ -33,7 +33,7 @@ def compare(
         require_suffix(out, ".csv")
         require_free(out, overwrite)
     table = comparison.compare(*rivals(runs, reference), by_subject=by_subject)
-    shown = table.filter(["subject", "roi", "model", "difference", "low", "high"])
+    shown = table.filter(["subject", "roi", "model"]).join(table[["difference", "low", "high"]].map(format_difference))
     title = f"Mean r less that of {table.reference.iloc[0]}, with its 95% interval"
     title += "".join(f" over {varies}" for varies in sorted(table.varies.dropna(), key=len)[-1:])
     print_table(shown.assign(p=table.p.map(format_p), q=table.q.map(format_p)), title, bool(table.simulated.any()))

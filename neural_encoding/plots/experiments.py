@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['plot_gallery', 'plot_ranking', 'plot_attribution', 'plot_coverage']
 
-# %% ../../nbs/6_plots/78_experiments.ipynb #c2
+# %% ../../nbs/6_plots/78_experiments.ipynb #20f5be6d
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -15,26 +16,35 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 from numpy.typing import NDArray
+from PIL import ImageOps
 from scipy.ndimage import gaussian_filter
 
 from ..data.images import Images, Pixels
+from .fields import extent_of, tallest
 from .style import COLOURS, new_figure, plain
 
-# %% ../../nbs/6_plots/78_experiments.ipynb #c4
-def _panels(labels: Sequence[object], title: str, simulated: bool, side: float) -> tuple[Figure, list[Axes]]:
+# %% ../../nbs/6_plots/78_experiments.ipynb #1cb1a172
+def _panels(
+    labels: Sequence[object], shapes: Iterable[Sequence[int]], title: str, simulated: bool, side: float
+) -> tuple[Figure, list[Axes]]:
     n_columns = min(len(labels), int(10 / side))
     n_rows = -(-len(labels) // n_columns)
-    figure = new_figure(max(5, side * n_columns), (side + 0.35) * n_rows + 0.4, title, simulated)
+    figure = new_figure(max(5, side * n_columns), (side * tallest(shapes) + 0.35) * n_rows + 0.4, title, simulated)
     for index, label in enumerate(labels, 1):
         figure.add_subplot(n_rows, n_columns, index, xticks=[], yticks=[]).set_title(plain(label), size=8)
     return figure, figure.axes
+
+
+def _thumbnails(images: Images) -> list[Pixels]:
+    return images.each(lambda row: np.asarray(ImageOps.contain(images.picture(row), (256, 256))))
 
 
 def plot_gallery(
     images: Iterable[Pixels], labels: Sequence[object], title: str = "", simulated: bool = False
 ) -> Figure:
     "The `images` in rows of six, each under its label."
-    figure, axes = _panels(labels, title, simulated, 1.6)
+    images = list(islice(images, len(labels)))
+    figure, axes = _panels(labels, [image.shape for image in images], title, simulated, 1.6)
     for ax, image in zip(axes, images):
         ax.imshow(image)
     return figure
@@ -44,33 +54,40 @@ def plot_ranking(ranking: pd.DataFrame, images: Images, title: str = "", simulat
     "The first six and the last six of the `images` that `rank_images` ranked."
     ends = pd.concat([ranking.head(6), ranking.tail(6)]).drop_duplicates("row")
     labels = [f"{Path(row.image).stem[-22:]}\nrank {row.rank}: {row.response:.2f}" for row in ends.itertuples()]
-    return plot_gallery(images[ends.row.to_numpy()].resized(256), labels, title, simulated)
+    return plot_gallery(_thumbnails(images[ends.row.to_numpy()]), labels, title, simulated)
 
-# %% ../../nbs/6_plots/78_experiments.ipynb #c6
+# %% ../../nbs/6_plots/78_experiments.ipynb #877b5ea7
 def plot_attribution(
     images: Images,
-    credits: NDArray[np.floating],  # `(n_images, size, size)`, from `attribute_pixels`
+    credits: NDArray[np.floating],  # `(n_images, height, width)`, from `attribute_pixels`
     title: str = "",
     simulated: bool = False,
 ) -> Figure:
     "Each image in grey, red where it raises the prediction and blue where it lowers it."
-    figure, axes = _panels([Path(name).stem[-22:] for name in images.names], title, simulated, 1.6)
-    blurred = gaussian_filter(credits, 0.02 * credits.shape[1], axes=(1, 2))
-    for ax, image, shares in zip(axes, images.resized(credits.shape[1]), blurred / max(np.abs(blurred).max(), 1e-30)):
-        ax.imshow(image.mean(axis=2), cmap="gray", vmin=-128, vmax=255, extent=(0, 1, 0, 1))
+    labels, pictures = [Path(name).stem[-22:] for name in images.names], _thumbnails(images)
+    figure, axes = _panels(labels, [image.shape for image in pictures], title, simulated, 1.6)
+    blurred = gaussian_filter(credits, 0.02 * credits.shape[2], axes=(1, 2))
+    for ax, image, shares in zip(axes, pictures, blurred / max(np.abs(blurred).max(), 1e-30)):
+        ax.imshow(image.mean(axis=2), cmap="gray", vmin=-128, vmax=255, extent=extent_of(image.shape))
         opacity = np.clip(2 * np.abs(shares), 0, 0.9)
-        shown = ax.imshow(shares, cmap="RdBu_r", vmin=-1, vmax=1, alpha=opacity, extent=(0, 1, 0, 1))
+        shown = ax.imshow(shares, cmap="RdBu_r", vmin=-1, vmax=1, alpha=opacity, extent=extent_of(image.shape))
     figure.colorbar(shown, ax=axes, ticks=[-1, 1], shrink=0.8).set_ticklabels(["lowers", "raises"])
     return figure
 
-# %% ../../nbs/6_plots/78_experiments.ipynb #c8
-def plot_coverage(fields: pd.DataFrame, title: str = "Receptive fields", simulated: bool = False) -> Figure:
+# %% ../../nbs/6_plots/78_experiments.ipynb #b5edb203
+def plot_coverage(
+    fields: pd.DataFrame,
+    title: str = "Receptive fields",
+    simulated: bool = False,
+    shape: Sequence[int] = (1, 1),  # the images' `(height, width)`
+) -> Figure:
     "A panel per ROI of `map_fields`' table: every centre, and a circle of one s.d. around up to 30 of them."
     rois = dict(iter(fields.groupby("roi", sort=False)))
-    figure, axes = _panels(list(rois), title, simulated, 2)
+    figure, axes = _panels(list(rois), [shape], title, simulated, 2)
     for ax, its in zip(axes, rois.values()):
         for field in its[:: -(-len(its) // 30)].dropna(subset="field_size").itertuples():
             ax.add_patch(Circle((field.field_x, field.field_y), field.field_size, fill=False, color="0.7", lw=0.6))
         ax.scatter(its.field_x, its.field_y, s=8, color=COLOURS[0], linewidths=0, zorder=2, rasterized=len(its) > 500)
-        ax.set(xlim=(-0.5, 0.5), ylim=(-0.5, 0.5), aspect="equal")
+        ax.axis(extent_of(shape))
+        ax.set_aspect("equal")
     return figure

@@ -17,7 +17,7 @@ from ..files import PathLike
 from ..models.run import Run, read_run
 from ..progress import warn
 
-# %% ../../nbs/7_interfaces/85_report_collection.ipynb #c5
+# %% ../../nbs/7_interfaces/85_report_collection.ipynb #a3d68ae9
 def distinct_names(paths: Sequence[Path]) -> list[str]:
     "A short name for each of some distinct `paths`."
     bare = [path.with_suffix("") if path.suffix == ".h5" else path for path in paths]
@@ -34,14 +34,22 @@ def settings_of(run: Run) -> dict[str, Any]:
     return {key: value for key, value in chosen.items() if key != "seed"}
 
 
+def _labels(ours: dict[str, Any], siblings: Sequence[dict[str, Any]]) -> list[str]:
+    "The settings in which `ours` differ from any sibling's. A mapping, such as `features`, goes by its keys."
+    differing = {key: value for key, value in ours.items() if any(one.get(key) != value for one in siblings)}
+    return [f"{k}={'+'.join(v) or None if isinstance(v, dict) else v}" for k, v in differing.items()]
+
+
 def _variant_name(run: Run, others: dict[str, Run]) -> str:
-    "The model, with the settings that set it apart or, if those are many, the first folder that has them."
+    "The model, with the settings that set it apart or, if those are many or alike, the first folder that has them."
     ours = settings_of(run)
-    siblings = {name: settings_of(one) for name, one in others.items() if one.config["model"] == run.config["model"]}
-    differing = [
-        f"{key}={value}" for key, value in ours.items() if any(one.get(key) != value for one in siblings.values())
-    ]
-    if len(", ".join(differing)) > 45:
+    siblings: dict[str, dict[str, Any]] = {}
+    for name, other in others.items():
+        if other.config["model"] == run.config["model"] and settings_of(other) not in siblings.values():
+            siblings[name] = settings_of(other)
+    differing = _labels(ours, everyones := list(siblings.values()))
+    is_ambiguous = any(one != ours and _labels(one, everyones) == differing for one in everyones)
+    if is_ambiguous or len(", ".join(differing)) > 45:
         differing = [next(name for name, settings in siblings.items() if settings == ours)]
     return run.config["model"] + (f" ({', '.join(differing)})" if differing else "")
 
@@ -60,7 +68,7 @@ def _number_repeats(entries: list[Entry]) -> list[Entry]:
         numbered.append(replace(entry, model=model))
     return numbered
 
-# %% ../../nbs/7_interfaces/85_report_collection.ipynb #236fddbb
+# %% ../../nbs/7_interfaces/85_report_collection.ipynb #116831dd
 @dataclass
 class Collection:
     "The runs of a report, and why each of its other fits has no result."
@@ -106,7 +114,7 @@ def collect(paths: Iterable[PathLike]) -> Collection:
             except (OSError, ValueError) as error:
                 if folder == path:
                     raise
-                found.failures[str(folder.relative_to(path))] = str(error)
+                found.failures[folder.relative_to(path).as_posix()] = str(error)
     by_name = dict(zip(distinct_names(list(runs)), runs.values()))
     named = [{_variant_name(run, by_name): run} for run in runs.values()]
     entries = _number_repeats(gather([*found.entries, *named]))

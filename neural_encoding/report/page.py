@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['Block', 'GENERATOR', 'Table', 'Picture', 'Folded', 'render']
 
-# %% ../../nbs/7_interfaces/87_report_page.ipynb #c2
+# %% ../../nbs/7_interfaces/87_report_page.ipynb #ab6fe383
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from io import BytesIO
 
 import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-# %% ../../nbs/7_interfaces/87_report_page.ipynb #c5
+from ..plots.style import for_browser
+
+# %% ../../nbs/7_interfaces/87_report_page.ipynb #87a0c06f
 @dataclass
 class Table:
     "Cells of text, of which the first `labels` columns name the row. Those that `marked` flags are bold."
@@ -29,16 +30,16 @@ class Table:
 
 @dataclass
 class Picture:
-    "A PNG image, with words for those who cannot see it."
+    "An image, with words for those who cannot see it."
 
-    png: str  # in base 64
+    address: str  # a data URL, which holds the image itself
     width: int
     description: str
 
     @classmethod
     def of(cls, figure: Figure, description: str) -> Picture:
-        figure.savefig(png := BytesIO(), format="png", dpi=160)
-        return cls(b64encode(png.getvalue()).decode(), round(figure.get_figwidth() * 96), description)
+        kind, picture = for_browser(figure)
+        return cls(f"data:{kind};base64,{b64encode(picture).decode()}", round(figure.get_figwidth() * 96), description)
 
 
 @dataclass
@@ -86,7 +87,7 @@ footer { padding-block: 3rem 2rem; font-size: .85rem }
 @media print { nav { display: none } .table { max-height: none; overflow: visible } img, tr { break-inside: avoid } }
 """
 
-# %% ../../nbs/7_interfaces/87_report_page.ipynb #c8
+# %% ../../nbs/7_interfaces/87_report_page.ipynb #7dc5f64a
 GENERATOR = '<meta name="generator" content="neural_encoding">'
 
 _TEMPLATE = """\
@@ -103,8 +104,8 @@ _TEMPLATE = """\
 {% macro show(blocks) %}{% for block in blocks %}
 {% if block is string %}<p>{{ block }}</p>
 {% elif block.cells is defined %}{{ table(block) }}
-{% elif block.png is defined %}
-<img src="data:image/png;base64,{{ block.png }}" width="{{ block.width }}" alt="{{ block.description }}">
+{% elif block.address is defined %}
+<img src="{{ block.address }}" width="{{ block.width }}" alt="{{ block.description }}">
 {% else %}<details{{ " open" * block.is_open }}><summary>{{ block.heading }}</summary>{{ show(block.blocks) }}</details>
 {% endif %}{% endfor %}{% endmacro %}
 <!doctype html>

@@ -6,15 +6,17 @@
 __all__ = ['score_table', 'scores_section', 'ceiling_section', 'comparisons_section', 'published_section', 'voxels_section',
            'maps_section', 'training_section', 'settings_section']
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #02d04fda
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #5eeed86c
 import json
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..analysis.comparison import SINGLE_SEED
 from ..analysis.scores import Entry, average, chance_of
-from ..analysis.statistics import format_p
+from ..analysis.statistics import format_difference, format_p
 from ..papers.published import PROTOCOL_DIFFERENCES, beside_published, is_nsd
 from ..plots.maps import plot_map, why_no_map
 from ..plots.scores import plot_differences, plot_history, plot_scores, plot_voxel_scores, wide
@@ -90,7 +92,7 @@ def ceiling_section(results: Results) -> list[Block]:
         Folded("The ceilings", [score_table(results.summary("noise_ceiling"))]),
     ]
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #019d452b
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #e9e6468c
 _EXPLANATIONS = {
     "Over test images": "Would the difference hold for new images? The error comes from leaving out each test image, "
     "or group of them, and from the spread over seeds if there are several.",
@@ -100,14 +102,10 @@ _EXPLANATIONS = {
 }
 
 
-def _signed(value: float) -> str:
-    return _number(value, "+.5f" if 0 < abs(value) < 0.0005 else "+.3f")
-
-
 def _estimates(comparison: pd.DataFrame) -> dict[str, pd.Series]:
-    interval = comparison.low.map(_signed) + " to " + comparison.high.map(_signed)
+    interval = comparison.low.map(format_difference) + " to " + comparison.high.map(format_difference)
     values = {
-        "difference in r": comparison.difference.map(_signed),
+        "difference in r": comparison.difference.map(format_difference),
         "95% interval": interval.where(comparison.low.notna(), "–"),
     }
     return values | {name: comparison[name].map(format_p) for name in ("p", "q")}
@@ -196,7 +194,7 @@ def maps_section(results: Results) -> list[Block]:
     intro = ["Each voxel's r, averaged over seeds, for the first six models at most."] if pictures else []
     return [*intro, *pictures, *(f"{', '.join(subjects)}: {reason}" for reason, subjects in reasons.items())]
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #c14
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #95956598
 def _rois(entry: Entry) -> str:
     rois = list(entry.run.voxels.roi.unique())
     return ", ".join(rois) if len(rois) <= 3 else f"{len(rois)} ROIs"
@@ -226,13 +224,18 @@ def _text(value: object) -> str:
     return text if len(text) <= 200 else f"{text[:200]}…"
 
 
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        yield from _flat(value, f"{prefix}{key}.") if value and isinstance(value, dict) else [(prefix + key, value)]
+
+
 def settings_section(results: Results) -> list[Block]:
     "Each model's settings, and a row for each fit."
     chosen: dict[str, dict[str, dict[str, None]]] = {}
     for entry in results.entries:
         versions = {f"{name} version": number for name, number in entry.run.config.get("versions", {}).items()}
         values = {"model": entry.run.config["model"]} | settings_of(entry.run) | versions
-        for key, value in values.items():
+        for key, value in _flat(values):
             chosen.setdefault(entry.model, {}).setdefault(key, {})[_text(value)] = None
     columns = {model: {key: " or ".join(texts) for key, texts in values.items()} for model, values in chosen.items()}
     settings = (

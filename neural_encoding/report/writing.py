@@ -19,7 +19,7 @@ from .collection import collect
 from .page import GENERATOR, Block, Picture, Table, render
 from .results import Results
 
-# %% ../../nbs/7_interfaces/89_report.ipynb #c5
+# %% ../../nbs/7_interfaces/89_report.ipynb #382bb5b0
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
@@ -36,7 +36,8 @@ def _warnings(results: Results) -> list[str]:
     found: dict[str, list[str]] = {}
     for entry in results.entries:
         settings, folds = entry.run.config["settings"], entry.run.config.get("folds")
-        is_random = settings.get("pretrained") is False and entry.run.config["model"] not in ("gabor-fwrf", "gnet-fpf")
+        has_backbone = settings.get("backbone", True) and entry.run.config["model"] not in ("gabor-fwrf", "gnet-fpf")
+        is_random = has_backbone and settings.get("pretrained") is False
         is_outside = settings.get("captioner") or "captioner_may_have_seen_test_images" in entry.run.config.get(
             "facts", {}
         )

@@ -5,39 +5,44 @@
 # %% auto #0
 __all__ = ['plot_attended_fields']
 
-# %% ../../../nbs/8_papers/76_plot_fields.ipynb #4d7219f2
+# %% ../../../nbs/8_papers/76_plot_fields.ipynb #6522682e
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
+from scipy.ndimage import zoom
 
 from ...data.images import Pixels
-from ...plots.fields import spotlight
+from ...plots.fields import extent_of, spotlight, tallest
 from ...plots.style import new_figure, plain
 
-# %% ../../../nbs/8_papers/76_plot_fields.ipynb #94a02bf7
+# %% ../../../nbs/8_papers/76_plot_fields.ipynb #34aaee34
+def _attended(field: NDArray[np.floating], attention: NDArray[np.floating]) -> NDArray[np.floating]:
+    "Both cover the whole image, each with its own grid."
+    return field * zoom(attention, np.divide(field.shape, attention.shape), order=1, mode="nearest", grid_mode=True)
+
+
 def plot_attended_fields(
     images: Sequence[Pixels],
-    fields: Mapping[str, NDArray[np.floating]],  # a `(grid, grid)` field by column title
+    fields: Mapping[str, NDArray[np.floating]],  # a `(height, width)` field by column title
     attention: Mapping[
         str, NDArray[np.floating]
     ],  # for each title, its model's `(n_images, grid, grid)` mean attention
     simulated: bool = False,
 ) -> Figure:
     "A column per voxel: its raw field on top, and below it the field times each image's attention."
-    figure = new_figure(
-        max(6, 1.1 * (2 + len(fields))), 1.15 * len(images) + 2, "Attention and receptive fields", simulated
-    )
+    height = 1.15 * tallest(image.shape for image in images) * (1 + len(images)) + 0.85
+    figure = new_figure(max(6, 1.1 * (2 + len(fields))), height, "Attention and receptive fields", simulated)
     top, *rows = figure.subplots(1 + len(images), 2 + len(fields), subplot_kw={"xticks": [], "yticks": []})
     for ax, (title, field) in zip(top[2:], fields.items()):
-        ax.imshow(np.abs(field), cmap="cividis")
+        ax.imshow(np.abs(field), extent=extent_of(images[0].shape), cmap="cividis")
         ax.set_title(plain(title), size=9)
     for ax in top[:2]:
         ax.set_axis_off()
     top[2].set_ylabel("raw field", size=9)
     for place, (row, image) in enumerate(zip(rows, images)):
-        overlays = [field * attention[title][place] for title, field in fields.items()]
+        overlays = [_attended(field, attention[title][place]) for title, field in fields.items()]
         for ax, weights in zip(row, [None, np.mean([maps[place] for maps in attention.values()], axis=0), *overlays]):
             spotlight(ax, image, weights)
     for ax, label in zip(rows[-1], ["image", "mean attention", *["field × attention"] * len(fields)]):

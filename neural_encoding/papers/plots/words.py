@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Cloud', 'draw_cloud', 'plot_clouds', 'plot_cloud', 'plot_voxel_words']
 
-# %% ../../../nbs/8_papers/73_plot_words.ipynb #c2
+# %% ../../../nbs/8_papers/73_plot_words.ipynb #7cccdef2
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +13,11 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.font_manager import findfont
 
+from ...plots.fonts import font_file
 from ...plots.style import COLOURS, new_figure, plain
 
-# %% ../../../nbs/8_papers/73_plot_words.ipynb #c5
+# %% ../../../nbs/8_papers/73_plot_words.ipynb #6cd8d4cb
 def draw_cloud(ax: Axes, weights: pd.Series, title: str = "") -> None:
     "A cloud of the words that index `weights`. Stop words stay."
     from wordcloud import WordCloud
@@ -27,7 +27,7 @@ def draw_cloud(ax: Axes, weights: pd.Series, title: str = "") -> None:
 
     heaviest = weights[weights > 0].nlargest(60)
     if len(heaviest):
-        looks = {"background_color": "white", "color_func": colour, "font_path": str(findfont("DejaVu Sans"))}
+        looks = {"background_color": "white", "color_func": colour, "font_path": font_file("".join(heaviest.index))}
         cloud = WordCloud(width=300, height=200, scale=2, max_font_size=64, relative_scaling=1, random_state=0, **looks)
         ax.imshow(cloud.generate_from_frequencies(heaviest.to_dict()).to_array())
     ax.set(xticks=[], yticks=[])
