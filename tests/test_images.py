@@ -11,6 +11,7 @@ from PIL import Image, ImageFilter
 from scipy import sparse
 
 import neural_encoding as ne
+from neural_encoding.data.captions import Corpus
 from neural_encoding.data.images import as_images
 
 PIXELS = np.random.default_rng(0).integers(256, size=(12, 16, 16, 3), dtype=np.uint8)
@@ -196,3 +197,32 @@ def test_a_tiff_of_12_bits_is_read_by_its_own_range(tmp_path):
         b"II*\0\x0c\0\0\0\xff\xf5\x55\0" + struct.pack("<H", len(tags)) + entries + bytes(4)
     )
     assert as_images(tmp_path)[0][0, :, 0].tolist() == [255, 85]
+
+
+@pytest.mark.parametrize("header", ["filename", "image_id"])
+def test_a_table_is_paired_by_any_column_of_names(tmp_path, header):
+    names = [f"pic{number:02}.png" for number in range(12)]
+    table = pd.DataFrame(VALUES).assign(**{header: names if header == "filename" else range(12)})[::-1]
+    assert_paired(ne.Dataset.from_arrays(write(tmp_path, names), table))
+    with pytest.raises(ValueError, match="column run"):
+        ne.Dataset.from_arrays(tmp_path, table.assign(run=1))
+
+
+def test_an_order_that_may_be_mistaken_is_named(tmp_path):
+    files = [write(tmp_path, NUMBERED) / name for name in NUMBERED]
+    with pytest.warns(UserWarning, match=r"12\.png before 2\.png"):
+        ne.Dataset.from_arrays(sorted(files), VALUES)
+    with pytest.raises(ValueError, match="may count rows or name images"):
+        ne.Dataset.from_arrays(files[::-1], pd.DataFrame(VALUES, range(1, 13)))
+
+
+def test_a_corpus_in_subfolders_keeps_its_captions_and_categories(tmp_path):
+    names = [f"{kind}/{number}.png" for kind in ("cat", "dog") for number in range(6)]
+    write(tmp_path / "images", names)
+    table = pd.DataFrame({"image": names, "caption": names, "supercategory": [name[:3] for name in names]})[::-1]
+    table.to_csv(tmp_path / "captions.csv")
+    table.assign(image="images/" + table.image).to_csv(tmp_path / "categories.csv")
+    corpus = Corpus.read(tmp_path).without(as_images(PIXELS[:2]), pd.DataFrame({"image": ["a", "b"]}))
+    np.testing.assert_array_equal(list(corpus.images), PIXELS[2:])
+    assert corpus.images.short_names == names[2:]
+    assert (corpus.captions, corpus.categories) == ([[name] for name in names[2:]], ["cat"] * 4 + ["dog"] * 6)

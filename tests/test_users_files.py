@@ -176,12 +176,27 @@ def test_rows_are_paired_by_any_column_of_names(own, header, spelling):
     )
 )
 def test_a_column_of_trial_numbers_undoes_any_shuffle(case):
-    from neural_encoding.data.formats.pairing import pair_rows
+    from neural_encoding.data.pairing import pair_rows
 
     shown, shuffle = case
     trials = pd.DataFrame({"image": [NAMES[n] for n in shown], "trial": list(map(str, range(len(shown))))})
     rows = trials.iloc[list(shuffle)].reset_index(drop=True)
     assert np.take(shuffle, pair_rows(rows, trials, "responses")).tolist() == list(range(len(shown)))
+
+
+@pytest.mark.parametrize("header", ["", "id", "thing", "sideways"])
+def test_numbers_that_are_no_count_name_images_under_any_header(own, header):
+    names = [(own / "images" / name).rename(own / "images" / f"{100 + n}.png").name for n, name in enumerate(NAMES)]
+    write_trials(own, names)
+    table = pd.DataFrame(MATRIX, pd.RangeIndex(100, 112, name=header), list("abcde")).iloc[SHUFFLED]
+    (table.T if header == "sideways" else table).to_csv(own / "responses.csv")
+    assert_planted(ne.load_dataset(own))
+
+
+def test_names_in_an_hdf5_attribute_pair_the_rows(own):
+    with h5py.File(own / "responses.h5", "w") as file:
+        file.create_dataset("betas", data=MATRIX[SHUFFLED]).attrs["images"] = [NAMES[n] for n in SHUFFLED]
+    assert_planted(ne.load_dataset(own))
 
 
 def test_rows_that_cannot_be_paired_are_refused(own):
@@ -190,6 +205,7 @@ def test_rows_that_cannot_be_paired_are_refused(own):
         (NAMES[:6][::-1] * 2, "file", "differ in session"),
         (NAMES[:6] + NAMES[1:7], "file", "pic6.png, which is no image"),
         (SHUFFLED, "trial", "not in the order of its trial"),
+        (SHUFFLED, "thing", "not in the order of its index"),
     ]:
         pd.DataFrame(MATRIX, index, list("abcde")).to_csv(own / "responses.csv", index_label=label)
         with pytest.raises(ValueError, match=cause):

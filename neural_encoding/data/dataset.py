@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNLABELLED', 'parse_stable', 'match_rois', 'Dataset']
 
-# %% ../../nbs/1_data/13_dataset.ipynb #b6408689
+# %% ../../nbs/1_data/13_dataset.ipynb #b72104f6
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -18,8 +18,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from .artefacts import find_artefacts
 from .copies import originals
+from .formats.names import against_numbers
 from .images import Images, as_images, images_at
-from .pairing import find_names, named_trials, require_plain_order, trial_matrix
+from .pairing import named_trials, places_in
 from .regions import PAPER_ROIS
 from .stability import stability
 from neural_encoding.data.trials import (
@@ -29,13 +30,14 @@ from neural_encoding.data.trials import (
     choose_tenth,
     mean_and_sd,
     summarise_repeats,
+    trial_matrix,
     without_cells,
     zscore_sessions,
 )
 from ..files import PathLike, digest
 from ..progress import warn
 
-# %% ../../nbs/1_data/13_dataset.ipynb #75407e4b
+# %% ../../nbs/1_data/13_dataset.ipynb #fc3eeb2e
 UNLABELLED = "other"
 
 
@@ -58,17 +60,19 @@ def _paired(
     "The images, the responses, and the image of each trial. `has_lists`: more is given in the order of the images."
     is_folder = isinstance(source, str | os.PathLike)
     images = images_at(source) if is_folder else as_images(source)
-    if (
-        is_folder
-        and names is not None
-        and sorted(rows := find_names(names, images.short_names)) == [*range(len(images))]
-    ):
+    if names is None:
+        names = images.short_names if images.are_named else []
+    elif is_folder and sorted(rows := places_in(names, images.short_names)) == [*range(len(images))]:
         images, is_folder = images[rows], False
-    elif names is None:
-        names = [] if images.names == list(map(str, range(len(images)))) else images.short_names
     responses, named = named_trials(responses, trials if shown is None else None, list(names))
-    if is_folder and (named is None or has_lists):
-        require_plain_order(images, source)
+    if (named is None or has_lists) and (example := against_numbers(images.short_names)):
+        if is_folder:
+            raise ValueError(
+                f"The order of the images in {source} is unclear: by name it has {example}, and by number the reverse. "
+                "Give a list of the files in the order of your rows, or their `names` in that order"
+            )
+        if shown is None and named is None and images.are_named and images.names == sorted(images.names):
+            warn(f"The rows of the responses go with the images as they are listed, with {example}")
     if shown is None:
         shown = np.arange(len(images)) if named is None else named
     elif named is not None and not np.array_equal(shown, named):
@@ -183,7 +187,7 @@ def match_rois(wanted: str | Iterable[str], known: Iterable[str]) -> list[str]:
         raise ValueError(f"There is no ROI called {', '.join(map(repr, missing))}; choose from {', '.join(known)}")
     return list(dict.fromkeys(map(str, matches.values())))
 
-# %% ../../nbs/1_data/13_dataset.ipynb #134fca33
+# %% ../../nbs/1_data/13_dataset.ipynb #6bda44b3
 @dataclass(eq=False, repr=False)
 class Dataset:
     "The images shown to one subject, and the responses to them."
@@ -307,7 +311,7 @@ class Dataset:
 
     def digest(self) -> str:
         "Changes with anything that a fit, its scores or its run folder depend on."
-        texts = [table.to_csv() for table in (self.stimuli, self.voxels, self.trials)]
+        texts = [table.to_csv(lineterminator="\n") for table in (self.stimuli, self.voxels, self.trials)]
         texts.append(json.dumps([self.captions, self.meta | {"name": None}, sorted(self.arrays)], sort_keys=True))
         arrays = [self.responses, *(self.arrays[name] for name in sorted(self.arrays))]
         return digest(self.images.digest(), *texts, *(np.ascontiguousarray(array).data for array in arrays))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_folder', 'load_dataset', 'open_dataset']
 
-# %% ../../nbs/1_data/17_folder.ipynb #255a43a8
+# %% ../../nbs/1_data/17_folder.ipynb #a2d9b5bb
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PureWindowsPath
@@ -16,7 +16,7 @@ from .captions import read_captions
 from .categories import read_categories
 from .dataset import Dataset
 from .formats.files import list_files
-from .formats.names import PICTURES, match_names
+from .formats.names import PICTURES, match_names, renamed
 from .formats.recording import SUFFIXES, TEXT, suffix_of
 from .formats.surfaces import hemisphere_in
 from .images import image_files
@@ -75,17 +75,15 @@ def _more_of_trials(path: Path, trials: pd.DataFrame, beside_responses: pd.DataF
         more = more.rename(columns={name: f"given_{name}"})
     return with_numbers(path, trials.drop(columns=["image", "split", "group"], errors="ignore").join(more), ["session"])
 
-# %% ../../nbs/1_data/17_folder.ipynb #2c87e9ed
+# %% ../../nbs/1_data/17_folder.ipynb #5dd70a4a
 def _by_image[Value](named: Mapping[str, Value], images: pd.Series, what: str) -> dict[str, Value]:
     "`named` under the names of `images`."
-    matches = match_names(named, images)
-    strangers = sorted(set(named) - set(matches))
-    if strangers and not matches:
+    found, strangers = renamed(named, images)
+    if strangers and not found:
         raise ValueError(f"{what} name no stimulus: they have {strangers[0]!r}, and trials.csv has {images.iloc[0]!r}")
     if strangers:
         warn(f"{what} name {len(strangers)} images that are not in trials.csv, such as {strangers[0]!r}")
-    exact = {name: named[name] for name in images if name in named}
-    return {image: named[name] for name, image in matches.items()} | exact
+    return found
 
 
 def _roi_names(path: Path) -> dict[int, str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..files import PathLike
 
-# %% ../../nbs/1_data/24_layout.ipynb #c4
+# %% ../../nbs/1_data/24_layout.ipynb #4c3b2705
 class Tree:
     "The files below `root`, through links and without the hidden ones, the shallowest first."
 
@@ -25,7 +25,7 @@ class Tree:
             seen.add(Path(folder).resolve())  # a link may lead back up
             below[:] = [name for name in below if name[0] != "." and Path(folder, name).resolve() not in seen]
             files += [Path(folder, name) for name in names if name[0] != "."]
-        self.files = sorted(files, key=lambda path: (len(path.parts), path))
+        self.files = sorted(files, key=lambda path: (len(path.parts), path.as_posix()))
 
     def all(self, *patterns: str) -> list[Path]:
         "The files whose path ends in one of the shell `patterns`, those of the first pattern first."

@@ -118,7 +118,7 @@ def _trials_per_session(sessions: list[list[Path]], shapes: Sequence[tuple[int, 
                 raise ValueError(f"{path} has shape {found}; the ROI maps and session 1 call for {(*shape, n_trials)}")
     return n_trials
 
-# %% ../../nbs/1_data/25_nsd.ipynb #c9
+# %% ../../nbs/1_data/25_nsd.ipynb #6a38aaf1
 def _read_betas(path: Path, xyz: NDArray[np.integer]) -> Responses:
     if path.suffix != ".hdf5":
         return read_voxels(path, xyz)
@@ -138,7 +138,7 @@ def _read_trials(sessions: list[list[Path]], voxels: pd.DataFrame, per_session: 
         for path, columns in zip(sessions[session], map(np.flatnonzero, parts)):
             trials[session][:, columns] = _read_betas(path, xyz[columns])
 
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(8, os.process_cpu_count() or 1)) as pool:
         list(track(pool.map(read, range(len(sessions))), "Reading sessions", len(sessions)))
     return trials.reshape(-1, len(voxels))
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Selection', 'read_responses']
 
-# %% ../../nbs/1_data/28_responses.ipynb #4963289c
+# %% ../../nbs/1_data/28_responses.ipynb #69dc3725
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -18,11 +18,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from .formats.atlases import Atlas, choose_voxels, on_columns, on_grid, read_atlas
-from .formats.files import read_file
-from .formats.pairing import in_order, named_files, named_images, pair_rows
+from .formats.files import in_order, named_files, read_file
 from .formats.recording import GIFTI, MATRICES, Recording, stem_of, suffix_of
 from .formats.surfaces import hemisphere_in, surface_meta
 from .formats.volumes import Grid, columns_in_volume, read_voxels
+from .pairing import named_images, pair_rows
 from .regions import HEMISPHERES, in_volume, on_surface
 from ..progress import say, track, warn
 
@@ -99,7 +99,17 @@ def _joined(files: _Files, trials: pd.DataFrame) -> Recording:
     used = ["its file", "file", "index", "unnamed: 0", None if images is None else images.name]
     return replace(first, values=values, trials=rows.drop(columns=used, errors="ignore").iloc[order])
 
-# %% ../../nbs/1_data/28_responses.ipynb #2d510bdc
+# %% ../../nbs/1_data/28_responses.ipynb #21103632
+def _without_ids(path: Path, part: Recording, images: pd.Series) -> Recording:
+    "A first column that holds the numbers of the `images` is no voxel, whatever its header."
+    ids = pd.DataFrame({"row": [f"{value:.15g}" for value in part.values[:, 0].tolist()]})
+    if part.values.shape[1] < 2 or len(ids) < 8 or ids.row.isin(["nan"]).any() or named_images(ids, images) is None:
+        return part
+    say(f"Taking the first number of each trial in {path} as that of its image")
+    voxels = part.voxels.iloc[1:].reset_index(drop=True)
+    return replace(part, values=part.values[:, 1:], trials=part.trials.assign(row=ids.row), voxels=voxels)
+
+
 def _upright(files: _Files, trials: pd.DataFrame) -> _Files:
     for path, part in files.items():
         if part.values.ndim not in (1, 2) or not part.values.size:
@@ -201,7 +211,7 @@ def _chosen_columns(recording: Recording, selection: Selection) -> Recording:
     meta = {key: value for key, value in recording.meta.items() if key != "labels"}
     return replace(recording, values=values, voxels=voxels.assign(**known), meta=meta)
 
-# %% ../../nbs/1_data/28_responses.ipynb #e0dfbb72
+# %% ../../nbs/1_data/28_responses.ipynb #218aa552
 def read_responses(
     paths: Sequence[Path],
     trials: pd.DataFrame,  # text, a row for each: `image`, and any other columns
@@ -221,13 +231,18 @@ def read_responses(
             part.values = part.values.squeeze()
     if len(kinds := {len(part.values.shape) > 2 for part in files.values()}) > 1:
         raise ValueError(
-            f"Every file of responses must have the same voxels, but only some of {_listed(paths)} are volumes"
+            f"Every file of responses must have the same voxels, but only some of {_listed(paths)} are volumes; "
+            "choose among them with a pattern such as 'beta_*.nii'"
         )
     if kinds.pop():
         recording = _volumes(files, trials, selection)
         return recording, prod(recording.meta["volume_shape"])
     sides = _by_hemisphere(files, len(trials))
-    recording = _surfaces(sides, trials, selection) if sides else _joined(_upright(files, trials), trials)
+    if sides:
+        recording = _surfaces(sides, trials, selection)
+    else:
+        upright = _upright(files, trials).items()
+        recording = _joined({path: _without_ids(path, part, trials.image) for path, part in upright}, trials)
     if (grid := selection.grid) and not recording.meta:
         return _flattened(paths[0], recording, grid, selection), prod(grid.shape)
     return _chosen_columns(recording, selection), recording.values.shape[1]

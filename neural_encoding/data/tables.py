@@ -137,7 +137,7 @@ def with_numbers(path: PathLike, table: pd.DataFrame, text: Sequence[str] = ()) 
     columns = {name: cells if name in text else _typed(path, cells) for name, cells in table.items()}
     return pd.DataFrame(columns, table.index)
 
-# %% ../../nbs/1_data/11_tables.ipynb #c12
+# %% ../../nbs/1_data/11_tables.ipynb #b6422f6d
 _FORMULA = r"'*[=+\-@\t\r]"
 
 
@@ -154,7 +154,7 @@ def unescaped(table: pd.DataFrame) -> pd.DataFrame:
 def write_table(table: pd.DataFrame, path: PathLike, overwrite: bool = True) -> None:
     "Write `table` as CSV, atomically and without its index."
     with atomic_path(path, overwrite) as partial:
-        _replace_in_text(table, f"^({_FORMULA})", r"'\1").to_csv(partial, index=False)
+        _replace_in_text(table, f"^({_FORMULA})", r"'\1").to_csv(partial, index=False, lineterminator="\n")
 
 
 def read_written_table(path: PathLike, text: Sequence[str] = ("roi", "image")) -> pd.DataFrame:

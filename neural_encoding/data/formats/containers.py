@@ -69,7 +69,7 @@ def _walk_mat(name: str, value: Any) -> _Entries:
     else:
         yield name, _entry(np.char.strip(value) if value.dtype.kind == "U" else value)
 
-# %% ../../../nbs/1_data/formats/21_containers.ipynb #08431753
+# %% ../../../nbs/1_data/formats/21_containers.ipynb #549c8460
 def _sparse_group(group: h5py.Group) -> Any:
     if "MATLAB_sparse" in group.attrs:
         parts = [group[name][()] if name in group else np.zeros(0, int) for name in ("data", "ir", "jc")]
@@ -81,10 +81,18 @@ def _sparse_group(group: h5py.Group) -> Any:
     return (sparse.csc_array if by_column else sparse.csr_array)((data, indices, pointers), tuple(shape))
 
 
+def _lists_of_names(name: str, item: Any) -> _Entries:
+    for key in (key for key in item.attrs if not key.startswith("MATLAB_")):
+        if h5py.check_string_dtype((stored := item.attrs.get_id(key)).dtype) and len(stored.shape or ()) == 1:
+            values = np.asarray(item.attrs[key])
+            yield f"{name}.{key}".lstrip("."), _entry(values.astype(str) if values.dtype == object else values)
+
+
 def _walk_hdf5(name: str, item: Any, is_matlab: bool, above: tuple[Any, ...] = ()) -> _Entries:
     if item is None or item in above:  # a link that is broken, or leads back up
         return
     above, matlab_class = (*above, item), np.bytes_(item.attrs.get("MATLAB_class", "")).decode()
+    yield from _lists_of_names(name, item)
     if isinstance(item, h5py.Group):
         if "MATLAB_sparse" in item.attrs or {"data", "indices", "indptr"} <= set(item):
             yield name, _entry(_sparse_group(item))

@@ -29,7 +29,7 @@ class Recording:
         "The same matrix with rows for columns."
         return replace(self, values=self.values.T, trials=self.voxels, voxels=self.trials)
 
-# %% ../../../nbs/1_data/formats/10_recording.ipynb #3248bc87
+# %% ../../../nbs/1_data/formats/10_recording.ipynb #f4013345
 TEXT = (".csv", ".tsv", ".txt", ".1d")
 CONTAINERS = (".mat", ".h5", ".hdf5", ".hdf", ".npz")
 MATRICES = (".npy", *TEXT, *CONTAINERS)
@@ -53,8 +53,8 @@ def stem_of(path: Path) -> str:
 _NUMBER = "(id|no|nr|num|number|index|idx)?"
 _HEADERS = {
     "name": f"((image|img|stim|stimulus|stimuli|pic|picture|item|nsd|coco)(file)?|file)(name|path|{_NUMBER})|name|path",
-    "counter": f"(trial|row){_NUMBER}|index|unnamed0|",
-    "about": f"(split|session|ses|group|run|block|repeat|rep|repetition|subject|condition|label|category|trialtype|id"
+    "counter": f"(trial|row){_NUMBER}|id|index|unnamed0|",
+    "about": f"(split|session|ses|group|run|block|repeat|rep|repetition|subject|condition|label|category|trialtype"
     f"|onset|duration|time|rt|reactiontime|responsetime|pupil|pupilsize){_NUMBER}",
 }
 

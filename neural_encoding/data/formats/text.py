@@ -58,7 +58,7 @@ def _read_cells(path: PathLike, n_rows: int | None) -> tuple[list[str], pd.DataF
             raise ValueError(f"{path}, line {line}: {len(cells)} cells, but the last row has {width}")
     return header, pd.DataFrame([cells for _, cells in rows], [line for line, _ in rows], dtype=object)
 
-# %% ../../../nbs/1_data/formats/20_text.ipynb #d467e405
+# %% ../../../nbs/1_data/formats/20_text.ipynb #24eea7bc
 def _is_text(cells: pd.Series) -> bool:
     return all(pd.isna(as_number(cell)) for cell in cells) and None in map(as_number, cells)
 
@@ -69,6 +69,8 @@ def read_numbers(path: PathLike, n_rows: int | None = None, described_by: Collec
     labels, first = {}, [as_number(cell) for cell in table[0]]
     if header[:1] == [""] or (table.shape[1] > 1 and len(first) > 3 and _counts_up(first)):
         labels[0] = (header[0].lower() if header else "") or "index"
+    elif header and table.shape[1] > 1 and len(first) > 7 and _counts_up(sorted(number or 0 for number in first)):
+        labels[0] = "index"  # a count that was shuffled
     for column, name in enumerate([name.lower() for name in header] or [""] * table.shape[1]):
         if header and not name and (table[column] == "").all():
             table = table.drop(columns=column)
