@@ -95,14 +95,14 @@ def is_copy(first: Image.Image, second: Image.Image) -> bool:
         return False
     return _detail_agrees(a[..., 0], b[..., 0]) and _layout_agrees(a, b)
 
-# %% ../../nbs/1_data/35_copies.ipynb #1445d344
+# %% ../../nbs/1_data/35_copies.ipynb #dafecb68
 def originals(images: Images) -> Rows:
     "For each image, the first row that shows the same picture: its own, unless it is a copy."
     contents = pd.factorize(np.array(images.digests(), object))[0]
     first_rows = np.unique(contents, return_index=True)[1]
     if len(distinct := images[first_rows]) < 2:
         return first_rows[contents]
-    small = np.array(distinct.each(lambda row: _thumbnail(distinct.picture(row))))
+    small = np.array(distinct.each(lambda row: _thumbnail(distinct.picture(row, 16 * _SIDE))))
     pairs = sorted({(min(pair), max(pair)) for pair in _candidates(small)})
     pictures = DisjointSet(range(len(distinct)))
     for one, other in pairs:
@@ -110,12 +110,12 @@ def originals(images: Images) -> Rows:
             pictures.merge(one, other)
     return first_rows[[min(pictures.subset(content)) for content in range(len(distinct))]][contents]
 
-# %% ../../nbs/1_data/35_copies.ipynb #69709074
+# %% ../../nbs/1_data/35_copies.ipynb #a9629e52
 def _views(images: Images) -> Floats:
     "Unit vectors `(2, n_images, n_values)`: each image whole, and its central square."
 
     def both(row: int) -> list[NDArray[np.uint8]]:
-        picture = images.picture(row)
+        picture = images.picture(row, 16 * _SIDE)
         return [_thumbnail(picture), _thumbnail(ImageOps.fit(picture, (min(picture.size),) * 2, Image.Resampling.BOX))]
 
     values = np.array(images.each(both), np.float32).reshape(len(images), 2, 3 * _SIDE**2).swapaxes(0, 1)

@@ -24,7 +24,7 @@ from .formats.names import against_numbers
 from ..files import PathLike, digest
 from ..progress import warn
 
-# %% ../../nbs/1_data/10_images.ipynb #c77f04d0
+# %% ../../nbs/1_data/10_images.ipynb #3e14a1f5
 Pixels = NDArray[np.uint8]
 
 
@@ -65,12 +65,14 @@ def _to_rgb(picture: Image.Image) -> Image.Image:
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
-def decode(encoded: bytes, name: str) -> Image.Image:
-    "The RGB picture in the bytes of an image file."
+def decode(encoded: bytes, name: str, enough: int | None = None) -> Image.Image:
+    "The RGB picture in the bytes of an image file. A JPEG is quicker to read at a smaller size that is `enough`."
     try:
         picture = Image.open(BytesIO(encoded))
         if picture.format == "EPS":
             raise ValueError("PostScript is a program, not a picture")
+        if enough:
+            picture.draft(None, (enough, enough))
         return _to_rgb(picture)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = "it is not an image file" if isinstance(error, Image.UnidentifiedImageError) else error
@@ -84,7 +86,7 @@ def _shortened(names: Sequence[str]) -> list[str]:
     top = os.path.commonpath([path.parent for path in paths])
     return [path.relative_to(top).as_posix() for path in paths]
 
-# %% ../../nbs/1_data/10_images.ipynb #dd9db39b
+# %% ../../nbs/1_data/10_images.ipynb #b9bf3c98
 class Images:
     "Pictures that are read when asked for. `read(i)` gives the bytes of an image file, which errors call `names[i]`."
 
@@ -116,9 +118,9 @@ class Images:
     def __repr__(self) -> str:
         return f"Images({len(self)})"
 
-    def picture(self, row: int) -> Image.Image:
-        "One image, decoded to RGB."
-        return decode(self.read(row), self.names[row])
+    def picture(self, row: int, enough: int | None = None) -> Image.Image:
+        "One image, decoded to RGB. If a shorter side of `enough` pixels will do, it may come smaller."
+        return decode(self.read(row), self.names[row], enough)
 
     def resized(self, size: int | tuple[int, int]) -> Pixels:
         "All images as `(n_images, height, width, 3)`, stretched to a square or a `(height, width)` without cropping."

@@ -91,7 +91,7 @@ class _Item:
     remaining: int  # bytes to transfer
     fetch: Callable[[], None]
 
-# %% ../../nbs/1_data/31_transfer.ipynb #c64287b3
+# %% ../../nbs/1_data/31_transfer.ipynb #0fdb9c06
 class Download:
     "Files to fetch into `folder`. With a `mirror`, `https://host/path` is fetched from `mirror/host/path`."
 
@@ -99,7 +99,7 @@ class Download:
         self.folder, self._mirror = Path(folder), mirror
         patience = ClientTimeout(sock_connect=30, sock_read=300)  # with no total, which the pauses would use up
         client = {"middlewares": [_retry], "timeout": patience, "trust_env": True}  # clusters often need their proxy
-        self._web = HTTPFileSystem(client_kwargs=client)
+        self._web = HTTPFileSystem(client_kwargs=client, retries=0)  # its own tries would multiply those of `_retry`
         self._open, self._items = ExitStack(), list[_Item]()
         self._last_step: Callable[[], None] = lambda: None
 

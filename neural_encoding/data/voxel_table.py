@@ -17,9 +17,9 @@ from .tables import read_table, with_numbers
 from .trials import Rows
 from ..progress import warn
 
-# %% ../../nbs/1_data/29_voxel_table.ipynb #554f6f1d
+# %% ../../nbs/1_data/29_voxel_table.ipynb #1eecfd5b
 def _read(path: Path) -> pd.DataFrame:
-    for header in ("roi", "voxel", "vertex", "x"):
+    for header in ("roi", "voxel", "name", "vertex", "x"):
         with suppress(ValueError):
             return read_table(path, [header])
     return read_table(path, ["roi"])
