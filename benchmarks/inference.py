@@ -14,8 +14,8 @@ from torchvision import transforms
 
 import neural_encoding as ne
 from neural_encoding.data.images import as_images
+from neural_encoding.features.cache import cached_features
 from neural_encoding.hardware import choose_device, choose_dtype
-from neural_encoding.models.features import cached_features
 from neural_encoding.nets.backbone import Backbone
 from neural_encoding.nets.extraction import Extractor, Tap
 

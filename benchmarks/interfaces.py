@@ -28,7 +28,8 @@ import neural_encoding as ne
 from neural_encoding.data.cortex import lay_on_cortex
 from neural_encoding.data.images import as_images
 from neural_encoding.data.summary import roi_table
-from neural_encoding.models.registry import MODELS, create_model, model_type
+from neural_encoding.models.recipes import MODELS
+from neural_encoding.models.registry import create_model
 from neural_encoding.plots.style import save_figure
 
 LIGHT = {"backbone": "resnet18.a1_in1k", "image_size": 128, "epochs": 1, "max_words": 12}
@@ -66,7 +67,7 @@ def write_data(folder: Path, n_images: int, n_voxels: int) -> None:
 
 def settings_for(model: str) -> dict[str, Any]:
     wanted = LIGHT | ({"pretrained": False} if model.startswith("alexnet") else {})
-    return {key: value for key, value in wanted.items() if key in model_type(model).settings_type.model_fields}
+    return {key: value for key, value in wanted.items() if key in MODELS[model].settings_type.model_fields}
 
 
 def _fit(file: Path, model: str, out: Path) -> None:

@@ -15,11 +15,12 @@ from literal import LiteralAttenRF, literal_step
 from measuring import isolated, seconds, show
 
 from neural_encoding.data.images import as_images
+from neural_encoding.features.cache import cached_features
 from neural_encoding.hardware import choose_device
 from neural_encoding.memory import reusing_memory
-from neural_encoding.models.features import cached_features
-from neural_encoding.nets.atten_rf import AttenRFNet
+from neural_encoding.nets.atten_rf import AttenRFHead
 from neural_encoding.nets.backbone import Backbone
+from neural_encoding.nets.caption_net import CaptionNet
 from neural_encoding.nets.core import Core
 from neural_encoding.nets.extraction import Extractor
 from neural_encoding.solvers.training import Stepper
@@ -60,7 +61,8 @@ def time_literal() -> float:
 def time_ours(precision: str, n_voxels: int, captioned: bool) -> tuple[float, float]:
     """Seconds for a step, and for putting one batch of images into an empty cache."""
     pixels, captions, responses = batch(n_voxels)
-    net = AttenRFNet(Core(Backbone("resnet101", False, SIZE), tune=True), n_voxels, WORDS, max_words=12)
+    net = CaptionNet(Core(Backbone("resnet101", False, SIZE), tune=True), WORDS, max_words=12)
+    net.head = head = AttenRFHead(n_voxels, (*net.core.shape, net.core.n_channels))
     awaken(net.to(choose_device()))
     stepper = Stepper([{"params": [p for p in net.parameters() if p.requires_grad], "lr": 1e-4}])
     with TemporaryDirectory() as os.environ["NEURAL_ENCODING_CACHE"]:
@@ -68,8 +70,11 @@ def time_ours(precision: str, n_voxels: int, captioned: bool) -> tuple[float, fl
         filling = seconds(lambda: features.extend(cached_features(extractor, as_images(pixels))))
 
         def step() -> float:
-            stepper(net.losses(features[0][np.arange(BATCH)], captions if captioned else [None] * BATCH, responses))
-            return net.readout.bias[0].item()
+            maps = net.core(features[0][np.arange(BATCH)])
+            reading, losses = net.losses(maps, captions if captioned else [None] * BATCH)
+            stepper(losses | head.losses(maps.unflatten(1, net.core.shape), reading.mean_attention(), [], responses))
+            head.readout.keep_alive()
+            return head.readout.bias[0].item()
 
         with reusing_memory():  # as in the training loop
             step()

@@ -26,6 +26,8 @@ website:
       - { section: Data, contents: "1_data/*.ipynb" }
       - { section: Networks, contents: "2_nets/*.ipynb" }
       - { section: Solvers, contents: "3_solvers/*.ipynb" }
+      - { section: Feature spaces, contents: "4_features/*.ipynb" }
+      - { section: Readouts, contents: "4_readouts/*.ipynb" }
       - { section: Models, contents: "4_models/*.ipynb" }
       - { section: Analysis, contents: "5_analysis/*.ipynb" }
       - { section: Plots, contents: "6_plots/*.ipynb" }

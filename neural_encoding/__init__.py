@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/0_basics/00_package.ipynb #8335e8e4
+# %% ../nbs/0_basics/00_package.ipynb #0dea3e0a
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -27,20 +27,40 @@ if TYPE_CHECKING:
     from neural_encoding.data.nsd import read_nsd as read_nsd
     from neural_encoding.data.simulation import simulate as simulate
     from neural_encoding.data.subjects import combine as combine
-    from neural_encoding.models.model import evaluate as evaluate
+    from neural_encoding.features.attended import AttendedMaps as AttendedMaps
+    from neural_encoding.features.network import Network as Network
+    from neural_encoding.features.plain import Gabor as Gabor
+    from neural_encoding.features.plain import GNet as GNet
+    from neural_encoding.features.space import ImageSpace as ImageSpace
+    from neural_encoding.features.states import CaptionStates as CaptionStates
+    from neural_encoding.features.states import Sentences as Sentences
+    from neural_encoding.features.table import Table as Table
+    from neural_encoding.features.trials import Trials as Trials
+    from neural_encoding.models.evaluation import evaluate as evaluate
+    from neural_encoding.models.model import Model as Model
     from neural_encoding.models.registry import fit as fit
     from neural_encoding.models.registry import load_model as load_model
     from neural_encoding.models.run import read_run as read_run
     from neural_encoding.models.run import roi_summary as roi_summary
     from neural_encoding.plots.maps import plot_map as plot_map
     from neural_encoding.progress import NeuralEncodingWarning as NeuralEncodingWarning
+    from neural_encoding.readouts.atten_rf import AttenRF as AttenRF
+    from neural_encoding.readouts.banded import Banded as Banded
+    from neural_encoding.readouts.field_ridge import FieldRidge as FieldRidge
+    from neural_encoding.readouts.flexible import FlexibleFields as FlexibleFields
+    from neural_encoding.readouts.gaussian import GaussianFields as GaussianFields
+    from neural_encoding.readouts.mix import Mix as Mix
+    from neural_encoding.readouts.readout import Readout as Readout
+    from neural_encoding.readouts.regression import LayerRidge as LayerRidge
+    from neural_encoding.readouts.regression import Regression as Regression
+    from neural_encoding.readouts.regression import Sparse as Sparse
     from neural_encoding.report.writing import write_report as write_report
     from neural_encoding.solvers.estimators import Ridge as Ridge
     from neural_encoding.solvers.estimators import Romp as Romp
     from neural_encoding.study.folds import cross_validate as cross_validate
     from neural_encoding.study.running import run_study as run_study
 
-# %% ../nbs/0_basics/00_package.ipynb #578de64f
+# %% ../nbs/0_basics/00_package.ipynb #0fb426d2
 _HOMES = {
     "Dataset": "data.dataset",
     "load_dataset": "data.folder",
@@ -50,7 +70,27 @@ _HOMES = {
     "read_algonauts": "data.algonauts",
     "simulate": "data.simulation",
     "combine": "data.subjects",
-    "evaluate": "models.model",
+    "evaluate": "models.evaluation",
+    "Model": "models.model",
+    "Network": "features.network",
+    "Table": "features.table",
+    "Trials": "features.trials",
+    "Gabor": "features.plain",
+    "GNet": "features.plain",
+    "AttendedMaps": "features.attended",
+    "CaptionStates": "features.states",
+    "Sentences": "features.states",
+    "ImageSpace": "features.space",
+    "Readout": "readouts.readout",
+    "Regression": "readouts.regression",
+    "LayerRidge": "readouts.regression",
+    "Sparse": "readouts.regression",
+    "Banded": "readouts.banded",
+    "FieldRidge": "readouts.field_ridge",
+    "GaussianFields": "readouts.gaussian",
+    "FlexibleFields": "readouts.flexible",
+    "AttenRF": "readouts.atten_rf",
+    "Mix": "readouts.mix",
     "fit": "models.registry",
     "load_model": "models.registry",
     "read_run": "models.run",

@@ -5,22 +5,23 @@
 # %% auto #0
 __all__ = ['run_demo']
 
-# %% ../nbs/7_interfaces/78_demo.ipynb #c2
+# %% ../nbs/7_interfaces/78_demo.ipynb #8bc98506
 from pathlib import Path
 
 import torch
 
 from .data.simulation import simulate
 from .files import PathLike, require_free
-from .models.atten_rf import AttenRF
+from .models.model import Model
+from .models.registry import create_model
 from .nets.grid import describe_fields
 from .plots.fields import plot_attention, plot_recovery
 from .plots.style import save_figure
 from .progress import say
 from .report.writing import require_free_page, write_report
 
-# %% ../nbs/7_interfaces/78_demo.ipynb #c4
-def run_demo(out: PathLike = "demo", device: str | None = None, overwrite: bool = False) -> AttenRF:
+# %% ../nbs/7_interfaces/78_demo.ipynb #722e7fd2
+def run_demo(out: PathLike = "demo", device: str | None = None, overwrite: bool = False) -> Model:
     "Write `data.h5`, `run/`, two pictures and `index.html` into `out`. A second call reuses the fit."
     out, data = Path(out), simulate()
     if not (out / "run" / "config.json").exists():  # otherwise the fit below checks that the folder is the demo's
@@ -28,7 +29,8 @@ def run_demo(out: PathLike = "demo", device: str | None = None, overwrite: bool 
             require_free(out / name, overwrite)
     require_free_page(out, overwrite)
     say(str(data))
-    model = AttenRF(device, backbone="resnet18.a1_in1k", width=128, epochs=18).fit(data, out / "run", overwrite)
+    settings = {"backbone": "resnet18.a1_in1k", "width": 128, "epochs": 18}
+    model = create_model("atten-rf", settings, device).fit(data, out / "run", overwrite)
     data.save(out / "data.h5", overwrite=True)
     images, fields = list(data.images[data.test[:4]]), model.receptive_fields()
     centres = describe_fields(torch.from_numpy(fields))[:, :2].numpy()

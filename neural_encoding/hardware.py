@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Precision', 'device_fault', 'choose_device', 'choose_dtype', 'true_float32', 'repeatable', 'product']
 
-# %% ../nbs/0_basics/06_hardware.ipynb #815151ce
-import warnings
+# %% ../nbs/0_basics/06_hardware.ipynb #99475d1d
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
@@ -14,7 +13,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-# %% ../nbs/0_basics/06_hardware.ipynb #8d524061
+from .progress import warn
+
+# %% ../nbs/0_basics/06_hardware.ipynb #507e504e
 def device_fault(name: str | torch.device) -> str | None:
     "Why PyTorch cannot compute on the device called `name`, if it cannot."
     try:
@@ -39,7 +40,7 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
             break
         faults.append(f"{card} ({fault})")
     if faults:
-        warnings.warn(f"Running on {chosen}, because PyTorch cannot use {', '.join(faults)}", stacklevel=2)
+        warn(f"Running on {chosen}, because PyTorch cannot use {', '.join(faults)}")
     return torch.device(chosen)
 
 # %% ../nbs/0_basics/06_hardware.ipynb #89f089b0

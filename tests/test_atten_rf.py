@@ -13,7 +13,7 @@ def test_test_captions_reach_scores_only_when_asked_for(small):
     for row in small.test:
         small.captions[row] = ["a zebra and a star and a star"]
     own, true = (ne.fit(small, **TINY, test_captions=which) for which in ("own", "true"))
-    assert "zebra" not in own.words
+    assert "zebra" not in own.captioner.words
     np.testing.assert_array_equal(true.predict(small.images[small.test]), own.run.predictions)
     assert not np.array_equal(true.run.predictions, own.run.predictions)
     assert 0 <= own.facts["test_top5_teacher_forced"] <= 1
@@ -26,8 +26,8 @@ def test_uncaptioned_stimuli_learn_from_outside_captions_without_the_test_images
     small.captions = [[] for _ in small.captions]
     model = ne.fit(small, **TINY, captions_from=folder)
     assert f"Dropped {len(small.test)} of 60" in caplog.text
-    assert "circle" in model.words
-    assert "zebra" not in model.words
+    assert "circle" in model.captioner.words
+    assert "zebra" not in model.captioner.words
     assert model.run.history.caption_loss.diff().iloc[-1] < 0
 
 
@@ -42,7 +42,7 @@ def test_changed_outside_captions_are_another_fit(small, tmp_path):
 
 def test_only_the_last_stage_leaves_its_pretrained_weights(small):
     model = ne.fit(small, **TINY | {"backbone": "resnet18.a1_in1k", "pretrained": True})
-    tuned = model.backbone.net.state_dict()
+    tuned = model.captioner.network.net.state_dict()
     for name, pretrained in Backbone("resnet18.a1_in1k", True, 64).net.state_dict().items():
         is_trained = name.startswith("layer4") and name.endswith(("weight", "bias"))
         assert torch.equal(tuned[name].cpu(), pretrained) != is_trained, name
@@ -84,10 +84,10 @@ def test_variants_cut_what_they_name_and_reload(small, tmp_path, switch, caption
     loaded, images = ne.load_model(tmp_path), small.images[small.test]
     np.testing.assert_allclose(before := loaded.predict(images), model.run.predictions, atol=1e-5)
     assert ("category_loss" in model.run.history) == ("multitask" in switch)
-    has_equation_3 = any("channel_attention" in name for name in model.net.state_dict())
+    has_equation_3 = any("channel_attention" in name for name in model.readout.net.state_dict())
     assert has_equation_3 == (not switch.keys() & {"channel_attention", "receptive_field"})
     assert (np.ptp(model.attention(images)[0].maps) == 0) == ("attention" in switch)
-    loaded.net.captioner.score.weight.mul_(-50)
+    loaded.captioner.net.captioner.score.weight.mul_(-50)
     assert np.array_equal(loaded.predict(images), before) != captioner_matters
 
 
@@ -99,7 +99,7 @@ def test_a_corpus_smaller_than_an_epoch_has_steps(small, tmp_path):
 def test_a_stack_resumes_its_trained_members(small, tmp_path, monkeypatch, caplog):
     members = [{"model": "atten-rf", **TINY}, "ridge:resnet18:image_size=32"]
     with monkeypatch.context() as patch:
-        patch.setattr("neural_encoding.models.stack.mix", lambda *_: 1 / 0)
+        patch.setattr("neural_encoding.readouts.mix.mix", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             ne.fit(small, "stack", members=members, pretrained=False, out=tmp_path)
     with pytest.raises(FileExistsError, match="--overwrite"):

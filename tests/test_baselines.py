@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import neural_encoding as ne
 from neural_encoding.metrics import pcc
+from neural_encoding.models.recipes import MODELS
 from neural_encoding.models.registry import create_model
 from neural_encoding.models.run_folder import RunFolder
 from neural_encoding.nets import backbone
@@ -54,7 +55,7 @@ def test_planted_fields_come_back_and_responses_have_slopes(planted, name):
     truth = planted.voxels[["true_x", "true_y"]].to_numpy()
     assert pcc(truth, found).min() > 0.9  # not distances: a strided map's cells lie up to half a cell off
 
-    pixels = (torch.from_numpy(planted.images[:2].resized(model.image_size)) / 255).requires_grad_()
+    pixels = (torch.from_numpy(planted.images[:2].resized(model.frame)) / 255).requires_grad_()
     responses = model.respond(pixels)
     np.testing.assert_allclose(responses.detach(), model.predict(planted.images[:2]), atol=0.05)
     [slopes] = torch.autograd.grad(responses[0, 0], pixels)
@@ -88,13 +89,14 @@ def test_gnet_can_start_from_alexnet(small, monkeypatch):
     alexnet = backbone._create("alexnet", False)
     monkeypatch.setattr(backbone, "_create", lambda name, pretrained: alexnet if pretrained else None)
     model = ne.fit(small, "gnet-fpf", pretrained=True, image_size=32, epochs=1, learning_rate=1e-12)
-    torch.testing.assert_close(model.gnet.stem[3].weight, alexnet.features[3].weight)
+    torch.testing.assert_close(model.spaces.by_name["features"].net.stem[3].weight, alexnet.features[3].weight)
 
 
 def test_settings():
     paper = {name: create_model(name, {"preset": "paper"}).settings for name in SETTINGS}
+    _, alexnet = MODELS["alexnet-fpf"].assemble(MODELS["alexnet-fpf"].parse({"preset": "paper"}, "it"))
     assert [settings.image_size for settings in paper.values()] == [227, 227, 227, 227, 256]
-    assert paper["alexnet-fpf"].choices(9000) == [{"learning_rate": 1e-3, "batch_size": 64, "penalty": 0.1}]
-    assert [name for name in paper if "backbone" in type(paper[name]).model_fields] == ["resnet-fpf"]
+    assert alexnet.choices(9000) == [{"learning_rate": 1e-3, "batch_size": 64, "penalty": 0.1}]
+    assert [name for name in paper if hasattr(paper[name], "backbone")] == ["resnet-fpf"]
     with pytest.raises(ValueError, match="without search=true"):
         create_model("gnet-fpf", {"penalties": "1,2"})

@@ -23,7 +23,7 @@ def test_a_captioner_trained_alone_serves_other_models(cli, small, folder, tmp_p
     assert icfvem.caption(small.images) == captions
     atten_rf = ne.fit(small, captioner=tmp_path / "alone", max_words=12, epochs=1)
     assert atten_rf.facts["captioner_may_have_seen_test_images"]
-    assert torch.equal(atten_rf.net.captioner.gate.weight, alone.net.captioner.gate.weight)
+    assert torch.equal(atten_rf.captioner.net.captioner.gate.weight, alone.net.captioner.gate.weight)
 
 
 def test_the_public_checkpoint_computes_what_its_own_code_does(cli, small, tmp_path):
@@ -35,7 +35,7 @@ def test_the_public_checkpoint_computes_what_its_own_code_does(cli, small, tmp_p
     model = ne.load_model(tmp_path / "run", "cpu")
     [(words, maps)] = model.attention(small.images[0])
     pixels = torch.from_numpy(small.images[:1].resized(256)) / 255
-    states, attention, _ = decoder(encoder(pixels)[0], [model.words.index(word) for word in words])
+    states, attention, _ = decoder(encoder(pixels)[0], [model.captioner.words.index(word) for word in words])
     np.testing.assert_allclose(maps.reshape(attention.shape), attention, atol=1e-5)
     np.testing.assert_allclose(model.features(small.images[0])[0], states.amax(dim=0), atol=1e-4)
 

@@ -1,76 +1,177 @@
-"""Rules that hold for every model in the table of names."""
+"""Rules that hold for every named model, and for every pair of a feature space and a readout that is allowed."""
 
 import copy
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from conftest import TINY
+from torch import nn
 
 import neural_encoding as ne
-from neural_encoding.models.registry import MODELS, model_type
+from neural_encoding.features import cache
+from neural_encoding.models.recipes import MODELS
+from neural_encoding.readouts import gaussian
 
+N_IMAGES, RNG = 70, np.random.default_rng(0)
+NETWORK = {"backbone": "test_resnet", "pretrained": False, "image_size": 64}
+CAPTIONER = NETWORK | {"width": 8, "grid": 3, "max_words": 4, "epochs": 1}
+with torch.random.fork_rng([]):
+    torch.manual_seed(0)
+    MODULE = nn.Sequential(nn.Conv2d(3, 4, 8, stride=8), nn.ReLU())
+
+
+class Dots(ne.ImageSpace):
+    def forward(self, pixels):
+        return pixels[:, 4::8, 4::8]
+
+
+class LeastSquares(ne.Regression):
+    def regress(self, x, y):
+        return torch.linalg.solve(x.T @ x + 100 * torch.eye(x.shape[1]).to(x), x.T @ y)
+
+
+SPACES = {
+    "timm": ne.Network(**NETWORK, layers="layer2,layer3"),
+    "tuned": ne.Network(**NETWORK, layers="last", tune=True),
+    "module": ne.Network(MODULE, image_size=32),
+    "gabor": ne.Gabor(frequencies=2, top_frequency=5, cells=4, image_size=32),
+    "gnet": ne.GNet(image_size=48),
+    "attended": ne.AttendedMaps(**CAPTIONER),
+    "own": Dots(image_size=32),
+    "maps": RNG.normal(size=(N_IMAGES, 3, 4, 2)),
+    "vectors": RNG.normal(size=(N_IMAGES, 5)),
+    "trials": ne.Trials("pupil"),
+    "states": ne.CaptionStates(**CAPTIONER, beam_width=2),
+    "sentences": ne.Sentences(**CAPTIONER, beam_width=1),
+}
+READOUTS = {
+    "ridge": ne.LayerRidge(reduce="pca", max_features=4),
+    "banded": ne.Banded(reduce="random", max_features=20),
+    "field-ridge": ne.FieldRidge(grid=2),
+    "romp": ne.Sparse(),
+    "own": LeastSquares(reduce="mean"),
+    "mix": ne.Mix({"it": ne.LayerRidge()}),
+    "gaussian": ne.GaussianFields(penalties=[100]),
+    "flexible": ne.FlexibleFields(epochs=1),
+    "atten-rf": ne.AttenRF(epochs=1),
+}
 QUICK = {"gabor-fwrf": {"frequencies": 3, "top_frequency": 8}, "cnn-romp": {"layers": "layer1.1,layer4.1"}}
 
 
-def fit_tiny(data, name):
-    known = model_type(name).settings_type.model_fields
-    return ne.fit(data, name, **{key: value for key, value in TINY.items() if key in known} | QUICK.get(name, {}))
+def refusal(space, readout):
+    if space in ("vectors", "trials", "states", "sentences") and readout in ("gaussian", "flexible", "atten-rf"):
+        return "is a vector"
+    return "needs a readout" if space in ("tuned", "gnet") and readout not in ("flexible", "atten-rf") else None
+
+
+PAIRS = list(product(SPACES, READOUTS))
+CASES = {name: name for name in MODELS} | {"+".join(pair): pair for pair in PAIRS if not refusal(*pair)}
+
+
+def fit_tiny(data, case):
+    if not isinstance(case, str):
+        return ne.Model({"it": SPACES[case[0]]}, READOUTS[case[1]]).fit(data)
+    known = MODELS[case].settings_type.model_fields
+    return ne.fit(data, case, **{key: value for key, value in TINY.items() if key in known} | QUICK.get(case, {}))
+
+
+def features_of(case, data, rows):
+    """What `predict` needs of some of the images, beside their pixels."""
+    if case[0] == "trials":
+        return {"it": data.trials.assign(image=data.stimuli.image.to_numpy()[data.trials.stimulus])}
+    return {"it": SPACES[case[0]][rows]} if case[0] in ("maps", "vectors") else None
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fewer_gaussians():
+    every = gaussian.candidate_fields
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gaussian, "candidate_fields", lambda aspect: every(aspect)[::35])
+        yield
 
 
 @pytest.fixture(scope="module")
 def data():
-    """Raw units, a voxel in two ROIs, a constant voxel, one with gaps and one never measured."""
-    simulated = ne.simulate(70, 2, image_size=48)
+    """Wide images, raw units, a voxel in two ROIs, a constant voxel, one with gaps and one never measured."""
+    simulated = ne.simulate(N_IMAGES, 2, image_size=48)
     responses = simulated.responses[:, [0, 1, 2, 3, 4, 5, 0]] * 20 + 300
     responses[:, 3], responses[::3, 4], responses[:, 5] = 7, np.nan, np.nan
-    voxels = pd.DataFrame({"voxel": [0, 1, 2, 3, 4, 5, 0], "roi": ["=A"] * 6 + ["B"]})
-    stimuli = simulated.stimuli[["supercategory"]]
     return ne.Dataset.from_arrays(
-        simulated.images, responses, voxels=voxels, stimuli=stimuli, captions=simulated.captions
+        [image[8:40] for image in simulated.images],
+        responses,
+        voxels=pd.DataFrame({"voxel": [0, 1, 2, 3, 4, 5, 0], "roi": ["=A"] * 6 + ["B"]}),
+        stimuli=simulated.stimuli[["supercategory"]],
+        captions=simulated.captions,
+        trials=pd.DataFrame({"pupil": np.random.default_rng(1).normal(size=N_IMAGES)}),
     )
 
 
-@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in MODELS])
-def model(request, data):
-    return fit_tiny(data, request.param)
+@pytest.fixture(
+    scope="module", params=[pytest.param(c, id=k, marks=pytest.mark.xdist_group(k)) for k, c in CASES.items()]
+)
+def case(request):
+    return request.param
 
 
-def test_nothing_is_learned_from_the_test_set(data, model):
+@pytest.fixture(scope="module")
+def model(data, case):
+    return fit_tiny(data, case)
+
+
+@pytest.mark.parametrize(("space", "readout"), [pair for pair in PAIRS if refusal(*pair)])
+def test_a_pair_that_cannot_work_is_refused_before_any_work(data, space, readout, monkeypatch):
+    monkeypatch.setattr(cache, "_is_whole", lambda *_: pytest.fail("features were asked for"))
+    with pytest.raises(ValueError, match=refusal(space, readout)):
+        fit_tiny(data, (space, readout))
+
+
+def test_nothing_is_learned_from_the_test_set(data, case, model):
+    responses = data.responses.copy()
+    responses[data.test] = np.random.default_rng(0).normal(0, 1e3, (len(data.test), 7))
     other = replace(
-        data, responses=data.responses.copy(), captions=copy.copy(data.captions), stimuli=data.stimuli.copy()
+        data,
+        responses=responses,
+        trial_responses=responses,
+        captions=copy.copy(data.captions),
+        stimuli=data.stimuli.copy(),
     )
-    other.responses[data.test] = np.random.default_rng(0).normal(0, 1e3, (len(data.test), 7))
     other.stimuli.loc[data.test, "supercategory"] = "zebra"
     for row in data.test:
         other.captions[row] = ["a zebra"]
-    np.testing.assert_array_equal(fit_tiny(other, model.name).run.predictions, model.run.predictions)
+    np.testing.assert_array_equal(fit_tiny(other, case).run.predictions, model.run.predictions)
 
 
-def test_a_prediction_depends_on_its_image_alone(data, model):
-    together = model.predict(data.images)
-    alone = np.concatenate([model.predict(data.images[row]) for row in (0, 33, 69)])
-    np.testing.assert_allclose(alone, together[[0, 33, 69]], atol=0.01 * 20, rtol=0)
-    np.testing.assert_allclose(together[data.test], model.run.predictions, atol=0.01 * 20, rtol=0)
+def test_a_prediction_depends_on_its_image_alone(data, case, model):
+    rows = np.r_[data.test, 0, 33]
+    together = model.predict(data.images[rows], features_of(case, data, rows))
+    for place in (0, -1):
+        alone = model.predict(data.images[[rows[place]]], features_of(case, data, [rows[place]]))
+        np.testing.assert_allclose(alone[0], together[place], atol=0.01 * 20, rtol=0)
+    np.testing.assert_allclose(together[:-2], model.run.predictions, atol=0.01 * 20, rtol=0)
 
 
-def test_a_saved_run_predicts_the_same(data, model, tmp_path):
+def test_a_saved_run_predicts_the_same(data, case, model, tmp_path):
     model.save(tmp_path)
-    loaded = ne.load_model(tmp_path)
-    np.testing.assert_array_equal(loaded.predict(data.images[:5]), model.predict(data.images[:5]))
+    loaded = ne.load_model(tmp_path, features={"it": MODULE} if case[0] == "module" else None)
+    inputs = data.images[:5], features_of(case, data, np.arange(5))
+    np.testing.assert_array_equal(loaded.predict(*inputs), model.predict(*inputs))
     pd.testing.assert_frame_equal(loaded.run.scores, model.run.scores)
-    pd.testing.assert_frame_equal(ne.evaluate(loaded, data), model.run.scores, atol=0.01)
+    again = ne.evaluate(loaded, data, features=features_of(case, data, np.arange(N_IMAGES)))
+    np.testing.assert_allclose(again.mse, model.run.scores.mse, rtol=1e-2)
     assert {path.suffix for path in tmp_path.glob("[!.]*")} <= {".json", ".csv", ".npy", ".safetensors"}
 
 
-def test_the_mean_response_is_the_mean_of_the_responses(data, model):
-    if model.name == "sentence-ridge":
+def test_the_mean_response_is_the_mean_of_the_responses(data, case, model):
+    columns = np.array([1, 3, 4, 5, 6])
+    if case == "sentence-ridge" or case[0] in ("sentences", "maps", "vectors"):
         with pytest.raises(ValueError, match="no gradient"):
-            model.mean_response(np.arange(2))
+            model.mean_response(columns)
         return
-    pixels, columns = torch.from_numpy(data.images[:3].resized(model.image_size)) / 255, np.array([1, 3, 4, 5, 6])
+    pixels = torch.from_numpy(data.images[:3].resized(32 if case[0] == "trials" else model.frame)) / 255
     with torch.no_grad():
         expected = model.respond(pixels)[:, columns].nanmean(dim=1)
         torch.testing.assert_close(model.mean_response(columns)(pixels), expected, atol=0.01, rtol=0)

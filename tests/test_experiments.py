@@ -16,7 +16,7 @@ from neural_encoding.analysis.field_mapping import map_fields
 from neural_encoding.analysis.gradients import attribute_pixels, synthesise_images
 from neural_encoding.data.algonauts import read_algonauts
 from neural_encoding.data.miniatures import miniature_algonauts
-from neural_encoding.models.registry import MODELS, model_type
+from neural_encoding.models.recipes import MODELS
 
 RANDOM = {"backbone": "resnet18", "pretrained": False, "image_size": 64}
 # Model-labelled: the test images of vtc that are filled by a face, two of people and three of animals.
@@ -91,7 +91,7 @@ def test_a_made_image_beats_every_real_one_from_within_the_field(data, run, cli,
 @pytest.mark.parametrize("name", MODELS)
 def test_experiments_run_on_every_model(name):
     data = ne.simulate(40, 2, image_size=32)
-    settings = {key: value for key, value in TINY.items() if key in model_type(name).settings_type.model_fields}
+    settings = {key: value for key, value in TINY.items() if key in MODELS[name].settings_type.model_fields}
     model = ne.fit(data, name, **settings)
     ranking = rank_images(model, data.images[:3], "simulated-position")
     assert ranking.response.is_monotonic_decreasing and ranking.response.notna().all()

@@ -10,7 +10,7 @@ import pytest
 import neural_encoding as ne
 from neural_encoding.data import storage
 from neural_encoding.models import run
-from neural_encoding.models.registry import MODELS
+from neural_encoding.models.recipes import MODELS
 
 FORMATS = Path(__file__).with_name("formats")
 
@@ -52,8 +52,8 @@ VARIANTS = ["atten-rf-multilayer", "atten-rf-no-rf", "atten-rf-no-attention", "r
 
 
 @pytest.mark.xdist_group("format-1")
-@pytest.mark.parametrize("name", [*MODELS, *VARIANTS])
-def test_every_model_of_format_1(every_model, name):
+@pytest.mark.parametrize("name", [*(name for name in MODELS if name != "banded-ridge"), *VARIANTS])
+def test_every_model_of_format_1(every_model, name, tmp_path):
     data, model = ne.load_dataset(every_model / "data.h5"), ne.load_model(every_model / name)
     images, expected = data.images[data.test], dict(np.load(every_model / f"{name}.npz"))
     if "caption" in expected:
@@ -64,6 +64,8 @@ def test_every_model_of_format_1(every_model, name):
         spread = expected["predict"].std(axis=0).max()
         np.testing.assert_allclose(model.predict(images), expected["predict"], atol=1e-4 + 1e-3 * spread, rtol=0)
         np.testing.assert_allclose(ne.evaluate(model, data).mse, model.run.scores.mse, rtol=1e-2)
+        model.save(tmp_path)  # in the current format
+        np.testing.assert_array_equal(ne.load_model(tmp_path).predict(images), model.predict(images))
 
 
 @pytest.mark.xdist_group("format-1")

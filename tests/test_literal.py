@@ -4,8 +4,9 @@ import pytest
 import torch
 from literal import LiteralAttenRF
 
-from neural_encoding.nets.atten_rf import AttenRFNet
+from neural_encoding.nets.atten_rf import AttenRFHead
 from neural_encoding.nets.backbone import Backbone
+from neural_encoding.nets.caption_net import CaptionNet
 from neural_encoding.nets.core import Core
 from neural_encoding.nets.extraction import Extractor
 
@@ -13,7 +14,12 @@ CAPTIONS = [[4, 19], [1, 2, 3, 5, 8, 13, 19], [19], [7, 7, 9, 19], [2, 1, 6, 19]
 
 
 def literal_name(name):
-    return name.replace("core.backbone.net", "backbone").removeprefix("captioner.").removeprefix("readout.")
+    return (
+        name.replace("core.backbone.net", "backbone")
+        .removeprefix("captioner.")
+        .removeprefix("head.")
+        .removeprefix("readout.")
+    )
 
 
 @pytest.mark.parametrize(("architecture", "size"), [("resnet18", 256), ("resnet50", 96)])
@@ -28,7 +34,8 @@ def test_losses_predictions_and_gradients_match(architecture, size):
                 values.data.normal_(0, 0.1)
     literal.score.weight.data *= 10  # attention far from uniform
     literal.fields.data.normal_(0.5, 1)
-    net = AttenRFNet(Core(Backbone(architecture, False, size), tune=True), n_voxels=6, n_words=20, width=32).eval()
+    net = CaptionNet(core := Core(Backbone(architecture, False, size), tune=True), n_words=20, width=32).eval()
+    net.head = AttenRFHead(n_voxels=6, shape=(*core.shape, core.n_channels))
     theirs = literal.state_dict()
     net.load_state_dict({name: theirs.get(literal_name(name), value) for name, value in net.state_dict().items()})
 
@@ -36,8 +43,10 @@ def test_losses_predictions_and_gradients_match(architecture, size):
     expected = literal(pixels, CAPTIONS, responses)
     with torch.no_grad():
         [trunk] = Extractor(net.core.backbone, [net.core.tap], torch.float32)(pixels)
-        torch.testing.assert_close(net(trunk, CAPTIONS), expected.pop("predictions"), atol=1e-5, rtol=1e-3)
-    losses = net.losses(trunk, CAPTIONS, responses)
+    reading, losses = net.losses(maps := core(trunk), CAPTIONS)
+    inputs = maps.unflatten(1, core.shape), reading.mean_attention(), []
+    torch.testing.assert_close(net.head(*inputs), expected.pop("predictions"), atol=1e-5, rtol=1e-3)
+    losses |= net.head.losses(*inputs, responses)
     torch.testing.assert_close(losses, expected, atol=0, rtol=1e-4)
 
     sum(losses.values()).backward()

@@ -19,33 +19,36 @@ from ..data.images import Pixels, as_images
 from ..models.model import Model
 from ..progress import track
 
-# %% ../../nbs/5_analysis/71_field_mapping.ipynb #c5
+# %% ../../nbs/5_analysis/71_field_mapping.ipynb #5803a8a8
 _BAR_WIDTH, _STOPS = 0.2, np.linspace(-0.45, 0.45, 10)
 
 
-def _shapes(count: int, size: int, rng: np.random.Generator) -> Pixels:
-    pen = ImageDraw.Draw(picture := Image.new("RGB", (size, size), "gray"))
+def _shapes(count: int, frame: tuple[int, int], rng: np.random.Generator) -> Pixels:
+    pen = ImageDraw.Draw(picture := Image.new("RGB", frame[::-1], "gray"))
     for _ in range(count):
-        x, y, radius = size * rng.uniform([0, 0, 0.05], [1, 1, 0.15])
+        x, y, radius = rng.uniform([0, 0, 0.05], [1, 1, 0.15]) * [*frame[::-1], min(frame)]
         colour = tuple(rng.integers(256, size=3).tolist())
         pen.regular_polygon((x, y, radius), int(rng.integers(3, 9)), rng.uniform(0, 360), fill=colour)
     return np.asarray(picture)
 
 
-def _pictures(images: Any, count: int, size: int, rng: np.random.Generator) -> list[Pixels]:
+def _pictures(images: Any, count: int, frame: tuple[int, int], rng: np.random.Generator) -> list[Pixels]:
     "`count` backgrounds, and as many pictures for the bar."
     if images is None:
-        return [np.stack([_shapes(n_shapes, size, rng) for _ in range(count)]) for n_shapes in (6, 40)]
+        return [np.stack([_shapes(n_shapes, frame, rng) for _ in range(count)]) for n_shapes in (6, 40)]
     if len(images := as_images(images)) < 2:
         raise ValueError(f"Mapping fields needs two or more images, or none; got {len(images)}")
-    return np.split(images[np.resize(rng.permutation(len(images)), (count, 2)).T.ravel()].resized(size), 2)
+    return np.split(images[np.resize(rng.permutation(len(images)), (count, 2)).T.ravel()].resized(frame), 2)
 
 
 def _sweep(model: Model, backgrounds: Pixels, strips: Pixels) -> NDArray[np.float64]:
     "The RMS change in each prediction at each stop, rightwards and then downwards: `(2, n_stops, n_voxels)`."
-    size = model.image_size
     behind, inside = (torch.from_numpy(pixels).to(model.device) / 255 for pixels in (backgrounds, strips))
-    places = (torch.arange(size, device=model.device) + 0.5) / size - 0.5
+
+    def with_bar(stop: float, axis: int) -> torch.Tensor:
+        side = behind.shape[axis]
+        bar = ((torch.arange(side, device=model.device) + 0.5) / side - 0.5 - stop).abs() < _BAR_WIDTH / 2
+        return torch.where(bar.reshape(-1, *[1] * (3 - axis)), inside.roll(round(stop * side), axis), behind)
 
     def respond(pixels: torch.Tensor) -> torch.Tensor:
         return torch.cat([model.respond(batch) for batch in pixels.split(64)])
@@ -53,29 +56,30 @@ def _sweep(model: Model, backgrounds: Pixels, strips: Pixels) -> NDArray[np.floa
     with torch.no_grad():
         before, changes = respond(behind), []
         for stop in track(_STOPS.tolist(), "Sweeping a bar"):
-            bar, shift = (places - stop).abs() < _BAR_WIDTH / 2, round(stop * size)  # the strip moves with the bar
-            rightwards = torch.where(bar[:, None], inside.roll(shift, 2), behind)
-            downwards = torch.where(bar[:, None, None], inside.roll(shift, 1), behind)
-            after = respond(torch.cat([rightwards, downwards])).unflatten(0, (2, -1))
+            after = respond(torch.cat([with_bar(stop, 2), with_bar(stop, 1)])).unflatten(0, (2, -1))
             changes.append((after - before).square().mean(dim=1).sqrt())
     return torch.stack(changes, dim=1).cpu().double().numpy()
 
-# %% ../../nbs/5_analysis/71_field_mapping.ipynb #c7
+# %% ../../nbs/5_analysis/71_field_mapping.ipynb #f503cd76
 _CENTRES, _SIZES, _FLOORS = np.linspace(-0.5, 0.5, 101), np.geomspace(0.02, 1, 41), np.linspace(0, 0.4, 5)
 
 
-def _fit_gaussians(profiles: NDArray[np.float64]) -> pd.DataFrame:
+def _fit_gaussians(profiles: NDArray[np.float64], aspect: float = 1) -> pd.DataFrame:
     strength = np.sqrt((profiles**2).sum(axis=(0, 1)))
     unit = (profiles / np.where(strength > 0, strength, np.nan)).transpose(0, 2, 1).astype(np.float32)
     best, found = np.zeros(len(strength)), np.full((len(strength), 3), np.nan)
     for size, floor in product(_SIZES, _FLOORS):
-        bumps = np.exp(-((_STOPS[:, None] - _CENTRES) ** 2) / (2 * (size**2 + _BAR_WIDTH**2 / 12)))
+        sizes = np.array([size, size / aspect])[:, None, None]  # a round field, in widths and in heights
+        bumps = np.exp(-((_STOPS[:, None] - _CENTRES) ** 2) / (2 * (sizes**2 + _BAR_WIDTH**2 / 12)))
         templates = floor + (1 - floor) * bumps
-        matches = unit @ (templates / np.linalg.norm(templates, axis=0)).astype(np.float32)
+        matches = unit @ (templates / np.linalg.norm(templates, axis=1, keepdims=True)).astype(np.float32)
         explained = (matches.max(axis=2) ** 2).sum(axis=0)
         better = explained > best
         rightwards, downwards = _CENTRES[matches[:, better].argmax(axis=2)]
-        best[better], found[better] = explained[better], np.c_[rightwards, -downwards, np.full(better.sum(), size)]
+        best[better], found[better] = (
+            explained[better],
+            np.c_[rightwards, -aspect * downwards, np.full(better.sum(), size)],
+        )
     return pd.DataFrame(found, columns=["field_x", "field_y", "field_size"])
 
 
@@ -87,7 +91,9 @@ def map_fields(model: Model, images: Any = None, n_pictures: int = 32, seed: int
     """
     if not 1 <= n_pictures <= 1024:
         raise ValueError(f"The number of pictures must be from 1 to 1024, got {n_pictures}")
-    pictures = _pictures(images, n_pictures, model.image_size, np.random.default_rng(seed))
-    fields = model.run.voxels[["voxel", "roi"]].join(_fit_gaussians(_sweep(model, *pictures)))
+    pictures = _pictures(images, n_pictures, model.frame, np.random.default_rng(seed))
+    fields = model.run.voxels[["voxel", "roi"]].join(
+        _fit_gaussians(_sweep(model, *pictures), model.frame[0] / model.frame[1])
+    )
     x, y = fields.field_x, fields.field_y
     return fields.assign(eccentricity=np.hypot(x, y), polar_angle=np.degrees(np.arctan2(y, x)))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['attribute_pixels', 'Synthesis', 'synthesise_images']
 
-# %% ../../nbs/5_analysis/72_gradients.ipynb #c2
+# %% ../../nbs/5_analysis/72_gradients.ipynb #9b942e31
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,13 +16,14 @@ from torch import Tensor
 
 from .experiments import Target, target_columns
 from ..data.images import Pixels, as_images
+from ..hardware import true_float32
 from ..models.model import Model
 from ..progress import track
 
-# %% ../../nbs/5_analysis/72_gradients.ipynb #c4
+# %% ../../nbs/5_analysis/72_gradients.ipynb #d9194fe1
 def _gradient(respond: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
     "The gradient of the response with respect to each image."
-    with torch.enable_grad():
+    with torch.enable_grad(), true_float32():
         pixels = pixels.detach().requires_grad_()
         [gradient] = torch.autograd.grad(respond(pixels).sum(), pixels)
     if not gradient.isfinite().all():
@@ -34,34 +35,34 @@ def _require_steps(steps: int) -> None:
     if not 1 <= steps <= 10_000:
         raise ValueError(f"The number of steps must be from 1 to 10,000, got {steps}")
 
-# %% ../../nbs/5_analysis/72_gradients.ipynb #c6
+# %% ../../nbs/5_analysis/72_gradients.ipynb #2fbdff50
 def attribute_pixels(model: Model, images: Any, target: Target = None, steps: int = 32) -> NDArray[np.float32]:
-    "Each pixel's share of the target's response: `(n_images, image_size, image_size)`, with row 0 at the top."
+    "Each pixel's share of the target's response: `(n_images, *model.frame)`, with row 0 at the top."
     _require_steps(steps)
-    images, size = as_images(images), model.image_size
+    images, frame = as_images(images), model.frame
     respond = model.mean_response(target_columns(model.run.voxels, target))
     fades = ((torch.arange(steps, device=model.device) + 0.5) / steps).reshape(-1, 1, 1, 1)
-    credits = np.empty((len(images), size, size), np.float32)
+    credits = np.empty((len(images), *frame), np.float32)
     for row in track(range(len(images)), "Attributing"):
-        contrast = torch.from_numpy(images[[row]].resized(size)).to(model.device) / 255 - 0.5
+        contrast = torch.from_numpy(images[[row]].resized(frame)).to(model.device) / 255 - 0.5
         gradients = torch.stack([_gradient(respond, 0.5 + part * contrast).sum(0) for part in fades.split(8)])
         credits[row] = (contrast[0] * gradients.sum(dim=0) / steps).sum(dim=2).cpu().numpy()
     return credits
 
-# %% ../../nbs/5_analysis/72_gradients.ipynb #c10
+# %% ../../nbs/5_analysis/72_gradients.ipynb #0176c7e0
 class Synthesis(NamedTuple):
     "Images made for a target, and the response predicted for each as it is stored, in 8 bits."
 
-    images: Pixels  # `(n_images, image_size, image_size, 3)`
+    images: Pixels  # `(n_images, *model.frame, 3)`
     responses: NDArray[np.float32]
 
 
 def _natural(pixels: Tensor) -> Tensor:
     "`pixels` with less fine detail and less colour, at an RMS of 1."
-    size = pixels.shape[1]
-    down, across = torch.fft.fftfreq(size, 1 / size), torch.fft.rfftfreq(size, 1 / size)
+    _, height, width, _ = pixels.shape
+    down, across = torch.fft.fftfreq(height, 1 / width), torch.fft.rfftfreq(width, 1 / width)
     gain = torch.hypot(down[:, None], across).clamp(min=4).pow(-1.75).to(pixels.device)[..., None]
-    smooth = torch.fft.irfft2(torch.fft.rfft2(pixels, dim=(1, 2)) * gain, (size, size), dim=(1, 2))
+    smooth = torch.fft.irfft2(torch.fft.rfft2(pixels, dim=(1, 2)) * gain, (height, width), dim=(1, 2))
     smooth = smooth + smooth.mean(dim=3, keepdim=True)
     return smooth / _rms(smooth).clamp(min=1e-30)
 
@@ -83,10 +84,10 @@ def synthesise_images(
     _require_steps(steps)
     if not (1 <= n_images <= 64 and 0 < contrast <= 0.5):
         raise ValueError(f"Need 1 to 64 images and a contrast above 0 and up to 0.5, got {n_images} and {contrast}")
-    size, rng = model.image_size, np.random.default_rng(seed)
+    frame, rng = model.frame, np.random.default_rng(seed)
     respond = model.mean_response(target_columns(model.run.voxels, target))
-    noise = torch.from_numpy(rng.standard_normal((n_images, size, size, 3), np.float32))
-    pattern, reach = 0.2 * contrast * _natural(noise.to(model.device)), max(1, size // 32)
+    noise = torch.from_numpy(rng.standard_normal((n_images, *frame, 3), np.float32))
+    pattern, reach = 0.2 * contrast * _natural(noise.to(model.device)), max(1, min(frame) // 32)
     for stride in track(np.linspace(0.3, 0.03, steps).tolist(), "Climbing"):
         down, across = rng.integers(-reach, reach, size=2, endpoint=True).tolist()
         shifted = 0.5 + pattern.roll((down, across), (1, 2))

@@ -38,7 +38,7 @@ def _picture_beside(out: Path, suffix: str, overwrite: bool) -> Path:
         require_free(path, overwrite)
     return path
 
-# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #31ce1c5d
+# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #29119d4c
 @app.command(rich_help_panel=_PANEL)
 def rank(
     run: RunFolder,
@@ -53,12 +53,12 @@ def rank(
     from neural_encoding.analysis.experiments import rank_images
     from neural_encoding.data.images import images_at
     from neural_encoding.data.tables import write_table
-    from neural_encoding.models.registry import load_model
+    from neural_encoding.models.model import Model
     from neural_encoding.plots.experiments import plot_ranking
     from neural_encoding.plots.style import save_figure
 
     (target, name), picture = _target(roi, voxel), _picture_beside(out, ".csv", overwrite)
-    pictures, model = images_at(images), load_model(run, device)
+    pictures, model = images_at(images), Model.load(run, device)
     ranking = rank_images(model, pictures, target)
     write_table(ranking, out, overwrite)
     save_figure(plot_ranking(ranking, pictures, f"Best and worst for {name}", model.run.simulated), picture, overwrite)
@@ -78,16 +78,16 @@ def contrast(
     "Test where one set of images is predicted to give more response than another."
     from neural_encoding.analysis.experiments import contrast_images
     from neural_encoding.data.tables import write_table
-    from neural_encoding.models.registry import load_model
+    from neural_encoding.models.model import Model
 
     require_suffix(out, ".csv")
     require_free(out, overwrite)
-    by_voxel, by_roi = contrast_images(model := load_model(run, device), first, second)
+    by_voxel, by_roi = contrast_images(model := Model.load(run, device), first, second)
     write_table(by_voxel, out, overwrite)
     print_table(by_roi, f"Predicted responses to {first} less those to {second}", model.run.simulated)
     print(f"Saved {out}")
 
-# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #c8
+# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #9bf89eb7
 @app.command(rich_help_panel=_PANEL)
 def fields(
     run: RunFolder,
@@ -101,19 +101,19 @@ def fields(
     "Measure the centre and size of each voxel's receptive field, in image widths."
     from neural_encoding.analysis.field_mapping import map_fields
     from neural_encoding.data.tables import write_table
-    from neural_encoding.models.registry import load_model
+    from neural_encoding.models.model import Model
     from neural_encoding.plots.experiments import plot_coverage
     from neural_encoding.plots.style import save_figure
 
     picture = _picture_beside(out, ".csv", overwrite)
-    table = map_fields(model := load_model(run, device), images, pictures, seed)
+    table = map_fields(model := Model.load(run, device), images, pictures, seed)
     write_table(table, out, overwrite)
-    save_figure(plot_coverage(table, simulated=model.run.simulated), picture, overwrite)
+    save_figure(plot_coverage(table, simulated=model.run.simulated, shape=model.frame), picture, overwrite)
     medians = table.drop(columns=["voxel", "polar_angle"]).groupby("roi", sort=False, as_index=False).median()
     print_table(medians, "Median receptive fields", model.run.simulated)
     print(f"Saved {out} and {picture}")
 
-# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #acc2234c
+# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #ef5e9c2d
 @app.command(rich_help_panel=_PANEL)
 def attribute(
     run: RunFolder,
@@ -128,12 +128,12 @@ def attribute(
     "Show which pixels drive a prediction: images, in name order, x height x width."
     from neural_encoding.analysis.gradients import attribute_pixels
     from neural_encoding.data.images import as_images
-    from neural_encoding.models.registry import load_model
+    from neural_encoding.models.model import Model
     from neural_encoding.plots.experiments import plot_attribution
     from neural_encoding.plots.style import save_figure
 
     (target, name), picture = _target(roi, voxel), _picture_beside(out, ".npy", overwrite)
-    pictures, model = as_images(images), load_model(run, device)
+    pictures, model = as_images(images), Model.load(run, device)
     write_array(credits := attribute_pixels(model, pictures, target, steps), out, overwrite)
     figure = plot_attribution(pictures[:24], credits[:24], f"Pixels that drive {name}", model.run.simulated)
     save_figure(figure, picture, overwrite)
@@ -156,16 +156,16 @@ def synthesise(
     from PIL import Image
 
     from neural_encoding.analysis.gradients import synthesise_images
-    from neural_encoding.models.registry import load_model
+    from neural_encoding.models.model import Model
 
     (target, name), picture = _target(roi, voxel), _picture_beside(out, ".png", overwrite)
-    model = load_model(run, device)
+    model = Model.load(run, device)
     [image], [response] = synthesise_images(model, target, steps=steps, contrast=contrast, seed=seed)
     with atomic_path(picture, overwrite) as partial:
         Image.fromarray(image).save(partial)
     print(f"Saved {out}, for which {name}{' (simulated)' * model.run.simulated} is predicted to give {response:.3f}")
 
-# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #c11
+# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #45275587
 algonauts = typer.Typer(help="Write or score a submission to the Algonauts 2023 challenge.", no_args_is_help=True)
 app.add_typer(algonauts, name="algonauts", rich_help_panel=_PANEL)
 Download = Annotated[Path, typer.Option(help="The challenge's data: a folder with subj01, ...")]
@@ -181,9 +181,9 @@ def write(
 ) -> None:
     "Predict the challenge's test images, and pack them as a submission."
     from neural_encoding.analysis.algonauts import write_submission
-    from neural_encoding.models.registry import load_model
+    from neural_encoding.models.model import Model
 
-    write_submission((load_model(run, device) for run in runs), data, out, overwrite)
+    write_submission((Model.load(run, device) for run in runs), data, out, overwrite)
     print(f"Saved {out}")
 
 

@@ -12,17 +12,17 @@ import typer
 
 from .console import app
 
-# %% ../../nbs/7_interfaces/94_housekeeping_commands.ipynb #c3
+# %% ../../nbs/7_interfaces/94_housekeeping_commands.ipynb #21bbcad7
 @app.command()
 def models(name: Annotated[str | None, typer.Argument(help="Show this model's settings.")] = None) -> None:
     "List the models, or one model's settings with their defaults."
-    from neural_encoding.models.registry import MODELS, model_type
+    from neural_encoding.models.recipes import MODELS, recipe_of
 
     if name is None:
         for known in [*MODELS, "captioner"]:
-            print(f"{known:16}{(model_type(known).__doc__ or '').strip().splitlines()[0]}")
+            print(f"{known:16}{recipe_of(known).summary}")
         return
-    for key, field in model_type(name).settings_type.model_fields.items():
+    for key, field in recipe_of(name).settings_type.model_fields.items():
         default = field.get_default(call_default_factory=True)
         print(f"{key}={','.join(map(str, default)) if isinstance(default, list | tuple) else default}")
         print(f"    {field.description or ''}")

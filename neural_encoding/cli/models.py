@@ -5,13 +5,23 @@
 # %% auto #0
 __all__ = ['RunFolder', 'ImageFolder', 'demo', 'fit', 'predict', 'caption']
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #c2
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #fa2d4665
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from .console import Device, Overwrite, Rois, app, parse_assignments, print_table, require_suffix
+from neural_encoding.cli.console import (
+    Device,
+    Features,
+    Overwrite,
+    Rois,
+    app,
+    parse_assignments,
+    parse_features,
+    print_table,
+    require_suffix,
+)
 from .study import Folds
 
 if TYPE_CHECKING:
@@ -44,14 +54,18 @@ def demo(
     _print_scores(run_demo(out, device, overwrite).run)
     print(f"Pictures: {out / 'attention.png'} and {out / 'receptive_fields.png'}\nReport: {out / 'index.html'}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #9b1635aa
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #55b616aa
 @app.command()
 def fit(
     data: Annotated[Path, typer.Argument(help="A prepared file, or a folder.")],
     out: Annotated[Path, typer.Option(help="The run folder. An unfinished fit in it is resumed.")],
     model: Annotated[
-        str, typer.Option(help="`neural-encoding models` lists them; rf-ridge is a quick, good one.")
-    ] = "atten-rf",
+        str | None,
+        typer.Option(help="`neural-encoding models` lists them. By default atten-rf given captions, or else rf-ridge."),
+    ] = None,
+    features: Features = None,
+    trial_features: Annotated[str | None, typer.Option(help="Columns of the trials, as one more space.")] = None,
+    nuisances: Annotated[str | None, typer.Option(help="Columns of the trials, to take out of the responses.")] = None,
     backbone: Annotated[str | None, typer.Option(help="A timm name, such as resnet50.tv_in1k.")] = None,
     no_pretrained: Annotated[bool, typer.Option("--no-pretrained", help="Start from random weights.")] = False,
     rois: Rois = None,
@@ -66,32 +80,42 @@ def fit(
     overwrite: Overwrite = False,
 ) -> None:
     "Fit a model, score it on the test images, and save it."
-    from neural_encoding.models.registry import create_model, model_type
+    from neural_encoding.data.folder import load_dataset
+    from neural_encoding.models import registry
+    from neural_encoding.models.recipes import recipe_of
+    from neural_encoding.models.run import read_run
     from neural_encoding.progress import warn
     from neural_encoding.study.folds import cross_validate
 
-    named = {"backbone": backbone, "captions_from": captions_from, "epochs": epochs, "batch_size": batch_size}
-    named |= {"captioner": captioner, "seed": seed, "pretrained": False if no_pretrained else None}
-    for key in ("captions_from", "epochs", "batch_size", "pretrained"):  # so that one command line serves all models
-        if named[key] is not None and key not in model_type(model).settings_type.model_fields:
-            warn(f"{model} has no use for {key}")
-            del named[key]
+    named: dict[str, Any] = {"backbone": backbone, "captions_from": captions_from, "captioner": captioner}
+    named |= {"features": parse_features(features), "trial_features": trial_features, "nuisances": nuisances}
+    named |= {"epochs": epochs, "batch_size": batch_size, "seed": seed, "pretrained": False if no_pretrained else None}
     settings = parse_assignments(set_) | {key: value for key, value in named.items() if value is not None}
-    unfitted = create_model(model, settings, device)
-    dataset = unfitted.open_data(data)
-    dataset = dataset.select_rois(rois) if rois else dataset
-    if folds is None:
-        _print_scores(unfitted.fit(dataset, out, overwrite).run)
+    dataset = None if model else load_dataset(data)
+    model = model or registry.default_model(cast(Any, dataset), settings)
+    for key in ("captions_from", "epochs", "batch_size", "pretrained"):  # so that one command line serves all models
+        if named[key] is not None and key not in recipe_of(model).settings_type.model_fields:
+            warn(f"{model} has no use for {key}")
+            del settings[key]
+    if model == "captioner" and folds is None:
+        registry.fit(data, model, out=out, overwrite=overwrite, device=device, **settings)
+        _print_scores(read_run(out))
     else:
-        _print_scores(cross_validate(unfitted, dataset, folds, out, overwrite))
+        unfitted, dataset = registry.create_model(model, settings, device), dataset or load_dataset(data)
+        dataset = dataset.select_rois(rois) if rois else dataset
+        if folds is None:
+            _print_scores(unfitted.fit(dataset, out, overwrite).run)
+        else:
+            _print_scores(cross_validate(unfitted, dataset, folds, out, overwrite))
     print(f"Saved in {out}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #96c2e6fb
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #ce1eb4d8
 @app.command()
 def predict(
     run: RunFolder,
     images: ImageFolder,
     out: Annotated[Path, typer.Option(help="The .npy file to write: images, in name order, x voxels.")],
+    features: Features = None,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -101,18 +125,18 @@ def predict(
     from neural_encoding.data.images import images_at
     from neural_encoding.data.tables import write_table
     from neural_encoding.files import atomic_path, require_free, write_array
-    from neural_encoding.models.registry import load_model
+    from neural_encoding.models.model import Model
 
     require_suffix(out, ".npy")
     names_file, pictures = out.with_suffix(".images.csv"), images_at(images)
     require_free(out, overwrite)
     require_free(names_file, overwrite)
     with atomic_path(out, overwrite) as partial:  # so that neither file is replaced unless both are whole
-        write_array(predictions := load_model(run, device).predict(pictures), partial)
+        write_array(predictions := Model.load(run, device).predict(pictures, parse_features(features)), partial)
         write_table(pd.DataFrame({"image": pictures.short_names}), names_file, overwrite)
     print(f"Saved {len(predictions)} images x {predictions.shape[1]} voxels in {out}, and their names in {names_file}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #d8b98a6d
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #1a11a93b
 @app.command()
 def caption(
     run: RunFolder,
@@ -122,11 +146,8 @@ def caption(
 ) -> None:
     "Print each image's name, a tab, and the model's caption."
     from neural_encoding.data.images import images_at
-    from neural_encoding.models.captioning import CaptioningModel
-    from neural_encoding.models.registry import load_model
+    from neural_encoding.models.captioner_run import load_captioner
 
-    pictures, model = images_at(images), load_model(run, device)
-    if not isinstance(model, CaptioningModel):
-        raise ValueError(f"{run} is a run of {model.name}, which has no captioner")
-    for name, text in zip(pictures.short_names, model.caption(pictures, beam)):
+    pictures = images_at(images)
+    for name, text in zip(pictures.short_names, load_captioner(run, device).caption(pictures, beam)):
         print(f"{name}\t{text}")

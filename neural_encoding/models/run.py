@@ -25,7 +25,7 @@ from ..data.tables import read_text, read_written_table
 from ..data.trials import Responses
 from ..files import PathLike
 
-# %% ../../nbs/4_models/42_run.ipynb #fa496647
+# %% ../../nbs/4_models/42_run.ipynb #cc7b5498
 def score_table(voxels: pd.DataFrame, responses: Responses, predictions: Responses) -> pd.DataFrame:
     "A row per voxel: `voxel`, `roi`, `pcc`, `r2`, `mse` and `noise_ceiling`."
     scores = {name: getattr(metrics, name)(responses, predictions) for name in ("pcc", "r2", "mse")}
@@ -77,12 +77,14 @@ class Run:
 
     @property
     def depends_on_seed(self) -> bool:
-        "Whether the fit was trained by gradient descent, or reads a network with random weights."
-        is_random = self.config["settings"].get("pretrained") is False and self.config.get("model") != "gabor-fwrf"
-        return is_random or self.history is not None
+        "Whether the fit was trained by gradient descent, or has random weights or projections."
+        settings = json.dumps(self.config["settings"]) if self.config.get("model") != "gabor-fwrf" else ""
+        return self.history is not None or any(
+            sign in settings for sign in ('"pretrained": false', '"reduce": "random"')
+        )
 
-# %% ../../nbs/4_models/42_run.ipynb #c8
-FORMAT = 1
+# %% ../../nbs/4_models/42_run.ipynb #29a1b68f
+FORMAT = 2
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .captioner import Captioner, Reading
 from .core import Core
 
-# %% ../../nbs/2_nets/27_caption_net.ipynb #c5
+# %% ../../nbs/2_nets/27_caption_net.ipynb #603ae7b9
 Captions = Sequence[Sequence[int] | None]
 
 
@@ -22,11 +22,21 @@ class CaptionNet(nn.Module):
     "Captions images in `n_words` words."
 
     def __init__(
-        self, core: Core, n_words: int, width: int = 512, grid: int = 14, max_words: int = 40, attention: bool = True
+        self,
+        core: Core,
+        n_words: int,
+        width: int = 512,
+        grid: int = 14,
+        max_words: int = 40,
+        attention: bool = True,
+        n_categories: int = 0,  # of the multi-task head
     ) -> None:
         super().__init__()
         self.core, self.max_words = core, max_words
-        self.captioner = Captioner(core.n_channels, core.side, n_words, width, grid, attention)
+        self.captioner = Captioner(core.n_channels, core.shape, n_words, width, grid, attention)
+        if n_categories:
+            hidden = [nn.Linear(core.n_channels, 512), nn.ReLU(), nn.Dropout(0.5)]
+            self.classifier = nn.Sequential(*hidden, nn.Linear(512, n_categories))
 
     def read(self, maps: Tensor, captions: Captions | None = None) -> Reading:
         "Read each image with its caption, or with the model's own where it has none."
@@ -38,11 +48,16 @@ class CaptionNet(nn.Module):
             own = dict(zip(missing, (words.tolist() for words in found.by_image(found.words))))
         return self.captioner(maps, [own[row] if caption is None else caption for row, caption in enumerate(captions)])
 
-    def caption_losses(self, reading: Reading, captions: Captions, dtype: torch.dtype) -> dict[str, Tensor]:
-        "Equation 9 over the words of the true `captions`; nothing if there are none."
-        is_true = torch.tensor([caption is not None for caption in captions])
-        if not is_true.any():
-            return {}
-        counted = is_true.to(reading.image.device)[reading.image]
-        scores = self.captioner.word_scores(reading.states[counted], dtype)
-        return {"caption_loss": nn.functional.cross_entropy(scores, reading.words[counted])}
+    def losses(
+        self, maps: Tensor, captions: Captions, categories: Sequence[int] = ()
+    ) -> tuple[Reading, dict[str, Tensor]]:
+        "The reading, equation 9 over the words of any true `captions`, and the loss of any `categories` but -1."
+        reading, losses = self.read(maps, captions), {}
+        if any(is_true := [caption is not None for caption in captions]):
+            counted = torch.tensor(is_true, device=maps.device)[reading.image]
+            scores = self.captioner.word_scores(reading.states[counted], maps.dtype)
+            losses["caption_loss"] = nn.functional.cross_entropy(scores, reading.words[counted])
+        if max(categories, default=-1) >= 0:
+            scores, labels = self.classifier(maps.mean(dim=1).float()), torch.tensor(categories, device=maps.device)
+            losses["category_loss"] = nn.functional.cross_entropy(scores, labels, ignore_index=-1)
+        return reading, losses

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reading', 'Captioner', 'Decoder']
 
-# %% ../../nbs/2_nets/25_captioner.ipynb #c2
+# %% ../../nbs/2_nets/25_captioner.ipynb #c36248ba
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .grid import pooling_matrix
+from .grid import Sides, pooling_matrix
 from .unrolled import PerImage, Scores, shared
 
 # %% ../../nbs/2_nets/25_captioner.ipynb #c4
@@ -40,9 +40,9 @@ def _reading(steps: list[tuple[Tensor, Tensor, Tensor, Tensor]]) -> Reading:
     order = by_step.image.argsort(stable=True)
     return Reading(*(values[order] for values in by_step))
 
-# %% ../../nbs/2_nets/25_captioner.ipynb #c5
+# %% ../../nbs/2_nets/25_captioner.ipynb #da5502b9
 class Captioner(nn.Module):
-    """Captions `(n_images, side², n_channels)` maps, attending on `grid` x `grid` positions.
+    """Captions `(n_images, n_positions, n_channels)` maps of this `side`, attending on `grid` x `grid` positions.
 
     Word 0 is `<pad>`, and the last two are `<start>` and `<end>`. Without `attend`, attention is uniform.
     """
@@ -50,7 +50,7 @@ class Captioner(nn.Module):
     pooling: Tensor
 
     def __init__(
-        self, n_channels: int, side: int, n_words: int, width: int = 512, grid: int = 14, attend: bool = True
+        self, n_channels: int, side: Sides, n_words: int, width: int = 512, grid: int = 14, attend: bool = True
     ) -> None:
         super().__init__()
         self.start, self.end, self.attend = n_words - 2, n_words - 1, attend

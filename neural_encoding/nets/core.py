@@ -12,16 +12,17 @@ from torch import Tensor, nn
 from .backbone import Backbone
 from .extraction import Folded, Tap, in_even_batches
 
-# %% ../../nbs/2_nets/22_core.ipynb #908088e5
+# %% ../../nbs/2_nets/22_core.ipynb #fdb8572e
 class Core(nn.Module):
-    "The backbone's last maps, from the cached maps of `tap`. They have `shape`, whose height is `side`."
+    "The backbone's last maps, from the cached maps of `tap`. They have `shape`."
 
     def __init__(self, backbone: Backbone, tune: bool) -> None:
         super().__init__()
         self.backbone = backbone
         height, width, self.n_channels = backbone.shapes[backbone.stages[-1]]
-        self.shape, self.side = (height, width), height
+        self.shape = height, width
         self._tuned = Folded(backbone, backbone.last_stage) if tune and backbone.last_stage else None
+        self.is_tuned = self._tuned is not None
         self.tap = Tap(backbone.stages[-2 if self._tuned else -1])
         if self._tuned:
             self._tuned.original.requires_grad_(True).to(memory_format=torch.channels_last)

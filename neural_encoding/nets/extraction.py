@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Folded', 'in_even_batches', 'Tap', 'Extractor']
 
-# %% ../../nbs/2_nets/21_extraction.ipynb #c8a9741d
+# %% ../../nbs/2_nets/21_extraction.ipynb #cffbc2e0
 import copy
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from .backbone import Backbone
+from .grid import pooled, pooled_shape
 
 # %% ../../nbs/2_nets/21_extraction.ipynb #d6af86e2
 class Folded:
@@ -67,12 +68,13 @@ def in_even_batches(function: Callable[[Tensor], list[Tensor]], inputs: Tensor) 
     results = [function(batch) for batch in (torch.cat([inputs, padding]) if len(padding) else inputs).split(size)]
     return [torch.cat(parts)[: len(inputs)] for parts in zip(*results)]
 
-# %% ../../nbs/2_nets/21_extraction.ipynb #1da69d4e
+# %% ../../nbs/2_nets/21_extraction.ipynb #91be1c03
 class Tap(NamedTuple):
-    "The output of `layer`, average-pooled to `grid` x `grid` if it is larger."
+    "The output of `layer`, average-pooled to `grid` x `grid` if it is larger. A model's taps name their `space`."
 
     layer: str
     grid: int | None = None
+    space: str = ""
 
 
 class _Finished(BaseException):
@@ -99,8 +101,7 @@ class Extractor:
 
     def shape(self, tap: Tap) -> tuple[int, int, int]:
         "The `(height, width, channels)` of a tap."
-        height, width, channels = self.backbone.shapes[tap.layer]
-        return min(height, tap.grid or height), min(width, tap.grid or width), channels
+        return pooled_shape(self.backbone.shapes[tap.layer], tap.grid)
 
     def __call__(self, pixels: Tensor) -> list[Tensor]:
         "`(n_images, *frame, 3)` pixels from 0 to 1 to an `(n_images, height, width, channels)` map per tap."
@@ -111,7 +112,9 @@ class Extractor:
         wanted = set(self.taps)
 
         def collect(tap: Tap, layer: nn.Module, inputs: object, output: object) -> None:
-            maps[tap] = self._pooled(self.backbone.layouts[tap.layer](output), tap).to(self.dtype)
+            whole = self.backbone.layouts[tap.layer](output)
+            small = pooled(whole, tap.grid)
+            maps[tap] = small.to(self.dtype, copy=small is whole)  # a later activation may work in place
             if len(maps) == len(wanted):
                 raise _Finished
 
@@ -124,9 +127,3 @@ class Extractor:
                 if not tap.layer:
                     collect(tap, self._net, None, output)
         return [maps[tap] for tap in self.taps]
-
-    def _pooled(self, map_: Any, tap: Tap) -> Tensor:
-        size = self.shape(tap)[:2]
-        if size == map_.shape[1:3]:
-            return map_.clone()  # a later activation may work in place
-        return nn.functional.adaptive_avg_pool2d(map_.permute(0, 3, 1, 2), size).permute(0, 2, 3, 1)

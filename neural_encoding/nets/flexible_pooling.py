@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['FlexibleReadout', 'weighted_error']
 
-# %% ../../nbs/2_nets/34_flexible_pooling.ipynb #c2
+# %% ../../nbs/2_nets/34_flexible_pooling.ipynb #3809efe6
 from collections.abc import Sequence
-from math import isqrt
 
 import torch
 from torch import Tensor, nn
@@ -16,22 +15,22 @@ from .grid import pooling_matrix
 from .linear import channel_gain
 from .readout import read_out
 
-# %% ../../nbs/2_nets/34_flexible_pooling.ipynb #c4
+# %% ../../nbs/2_nets/34_flexible_pooling.ipynb #1208ebce
 class _Group(nn.Module):
-    def __init__(self, n_voxels: int, n_positions: int, n_channels: int) -> None:
+    def __init__(self, n_voxels: int, height: int, width: int, n_channels: int) -> None:
         super().__init__()
-        self.fields = nn.Parameter(torch.ones(n_voxels, n_positions))
+        self.sides, self.fields = (height, width), nn.Parameter(torch.ones(n_voxels, height * width))
         self.weight = nn.Parameter(0.01 * torch.randn(n_voxels, n_channels))
         self.shift, self.scale = nn.Buffer(torch.zeros(n_channels)), nn.Buffer(torch.ones(n_channels))
 
     def forward(self, maps: Tensor, compress: bool) -> Tensor:
         maps = maps if self.training else maps.float()  # bfloat16 would round differently in each size of batch
-        standard = torch.addcmul(self.shift.to(maps.dtype), maps, self.scale.to(maps.dtype))
+        standard = torch.addcmul(self.shift.to(maps.dtype), maps.flatten(1, 2), self.scale.to(maps.dtype))
         return read_out(standard, self.fields.softmax(dim=1), self.weight, compress)
 
 
 class FlexibleReadout(nn.Module):
-    "Reads groups of `(n_images, n_positions, n_channels)` maps like `examples`. Without `compress`, g is left out."
+    "Reads groups of `(n_images, height, width, channels)` maps like `examples`. Without `compress`, g is left out."
 
     def __init__(self, n_voxels: int, examples: Sequence[Tensor], compress: bool = True) -> None:
         super().__init__()
@@ -45,7 +44,7 @@ class FlexibleReadout(nn.Module):
     def standardise(self, examples: Sequence[Tensor]) -> None:
         "From now on, centre and scale each channel as it needs to be in `examples`."
         for group, maps in zip(self._groups, examples):
-            sd, mean = torch.std_mean(maps.float(), dim=(0, 1))
+            sd, mean = torch.std_mean(maps.float(), dim=(0, 1, 2))
             group.scale.copy_(channel_gain(sd))
             group.shift.copy_(-mean * group.scale)
 
@@ -54,11 +53,10 @@ class FlexibleReadout(nn.Module):
         return torch.stack([group.weight.abs().sum() for group in self._groups]).sum() / len(self.bias)
 
     def mean_fields(self) -> Tensor:
-        "The `(n_voxels, side, side)` mean of the groups' fields, on the finest grid. Each sums to 1."
-        fields = [group.fields.detach().cpu().softmax(dim=1) for group in self._groups]
-        side = max(isqrt(field.shape[1]) for field in fields)
-        fine = [nn.functional.normalize(field @ pooling_matrix(isqrt(field.shape[1]), side).T, p=1) for field in fields]
-        return torch.stack(fine).mean(dim=0).unflatten(1, (side, side))
+        "The `(n_voxels, height, width)` mean of the groups' fields, on the finest grid. Each sums to 1."
+        finest = max(group.sides for group in self._groups)
+        fine = [g.fields.detach().cpu().softmax(dim=1) @ pooling_matrix(g.sides, finest).T for g in self._groups]
+        return nn.functional.normalize(torch.stack(fine), p=1, dim=2).mean(dim=0).unflatten(1, finest)
 
 # %% ../../nbs/2_nets/34_flexible_pooling.ipynb #c8
 def weighted_error(predictions: Tensor, targets: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/2_nets/32_gabor.ipynb #c4
+# %% ../../nbs/2_nets/32_gabor.ipynb #a8b7838e
 class GaborBank(nn.Module):
     "Frequencies are log-spaced from 3 to `top_frequency` cycles per image."
 
@@ -27,10 +27,11 @@ class GaborBank(nn.Module):
         self.luminance = nn.Buffer(torch.tensor([0.2126, 0.7152, 0.0722]))
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        "`(n_images, size, size, 3)` pixels from 0 to 1 to an `(n_images, side, side, n_orientations)` map a frequency."
+        "`(n_images, height, width, 3)` pixels from 0 to 1 to a channels-last map of orientations for each frequency."
         grey, maps = (pixels @ self.luminance)[:, None], []
         for side in self.sides:
-            resized = nn.functional.interpolate(grey, (side, side), mode="bilinear", antialias=True)
+            size = [round(side * length / min(grey.shape[2:])) for length in grey.shape[2:]]
+            resized = nn.functional.interpolate(grey, size, mode="bilinear", antialias=True)
             even, odd = nn.functional.conv2d(resized, self.kernels, padding=6).chunk(2, dim=1)
             energy = torch.addcmul(even * even + 1e-16, odd, odd)  # above 0, where the root has no slope
             maps.append((energy.sqrt().sqrt() + 1).log().permute(0, 2, 3, 1))

@@ -12,16 +12,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/2_nets/31_gaussian_pooling.ipynb #c5
-def candidate_fields() -> Tensor:
-    "The `(875, 3)` fields, small to large."
+# %% ../../nbs/2_nets/31_gaussian_pooling.ipynb #82ba6f5c
+def candidate_fields(aspect: float = 1) -> Tensor:
+    "The `(875, 3)` fields, small to large, of an image whose height is `aspect` times its width."
     grids = []
     for sigma in torch.logspace(math.log10(0.04), math.log10(0.4), 8):
         centres = torch.linspace(-0.55, 0.55, math.ceil(1.1 / (1.4 * sigma)))
-        grids.append(torch.cartesian_prod(centres, centres, sigma[None])[:, [1, 0, 2]])
+        grids.append(torch.cartesian_prod(centres * aspect, centres, sigma[None])[:, [1, 0, 2]])
     return torch.cat(grids)
 
-# %% ../../nbs/2_nets/31_gaussian_pooling.ipynb #c8
+# %% ../../nbs/2_nets/31_gaussian_pooling.ipynb #3e4066af
 def _profiles(centres: Tensor, sigmas: Tensor, side: int) -> Tensor:
     edges = (torch.linspace(-0.5, 0.5, side + 1, device=centres.device) - centres[:, None]) / sigmas[:, None]
     density = torch.exp(-((edges[:, 1:] + edges[:, :-1]) ** 2) / 8) * edges.diff() / math.sqrt(2 * math.pi)
@@ -29,26 +29,28 @@ def _profiles(centres: Tensor, sigmas: Tensor, side: int) -> Tensor:
     return weights * (weights > 1e-12)  # tails would make denormal numbers, which are very slow
 
 
-def draw_fields(fields: Tensor, side: int) -> Tensor:
+def draw_fields(fields: Tensor, side: int, aspect: float = 1) -> Tensor:
     "The `(n_fields, side, side)` weights. Row 0 is the top of the image."
     x, y, sigma = fields.T
-    return _profiles(-y, sigma, side)[:, :, None] * _profiles(x, sigma, side)[:, None]
+    return _profiles(-y / aspect, sigma / aspect, side)[:, :, None] * _profiles(x, sigma, side)[:, None]
 
-# %% ../../nbs/2_nets/31_gaussian_pooling.ipynb #c11
-def pool(maps: Sequence[Tensor], fields: Tensor) -> Tensor:
-    "`(n_images, side, side, n_channels)` maps of any sides to `(n_images, n_fields, all their channels)`."
+# %% ../../nbs/2_nets/31_gaussian_pooling.ipynb #a16f3541
+def pool(maps: Sequence[Tensor], fields: Tensor, aspect: float = 1) -> Tensor:
+    "`(n_images, height, width, channels)` maps of any sizes to `(n_images, n_fields, all their channels)`."
     lines, counts = fields[:, 1:].unique_consecutive(dim=0, return_counts=True)
     pooled = []
     for layer in maps:
-        side = layer.shape[1]
-        down = _profiles(-lines[:, 0], lines[:, 1], side).expand(len(layer), -1, -1)
+        _, height, side, _ = layer.shape
+        down = _profiles(-lines[:, 0] / aspect, lines[:, 1] / aspect, height).expand(len(layer), -1, -1)
         rows = (down @ layer.float().flatten(2)).unflatten(2, (side, -1)).unbind(dim=1)
         along = _profiles(fields[:, 0], fields[:, 2], side).split(counts.tolist())
         pooled.append(torch.cat([weights.expand(len(row), -1, -1) @ row for weights, row in zip(along, rows)], dim=1))
     return torch.cat(pooled, dim=2)
 
 
-def pool_each(batches: Callable[[], Iterable[Sequence[Tensor]]], n_images: int, fields: Tensor) -> Iterator[Tensor]:
+def pool_each(
+    batches: Callable[[], Iterable[Sequence[Tensor]]], n_images: int, fields: Tensor, aspect: float = 1
+) -> Iterator[Tensor]:
     "Each field's `(n_images, n_channels)` features, valid until the next."
     n_channels = sum(layer.shape[3] for layer in next(iter(batches())))
     # A pass through `batches` fills 1 GB, or 256 kB an image if that is more: enough for all fields of the Gabor bank.
@@ -57,20 +59,21 @@ def pool_each(batches: Callable[[], Iterable[Sequence[Tensor]]], n_images: int, 
     for some in fields.split(at_once):
         done = 0
         for maps in batches():
-            pooled[: len(some), done : done + len(maps[0])] = pool(maps, some).transpose(0, 1)
+            pooled[: len(some), done : done + len(maps[0])] = pool(maps, some, aspect).transpose(0, 1)
             done += len(maps[0])
         yield from pooled[: len(some)]
 
-# %% ../../nbs/2_nets/31_gaussian_pooling.ipynb #c12
+# %% ../../nbs/2_nets/31_gaussian_pooling.ipynb #b9e3b8da
 class GaussianReadout(nn.Module):
     "Voxel `v` pools through `fields[choice[v]]`, and has a weight per channel and a bias."
 
-    def __init__(self, fields: Tensor, choice: Tensor, weight: Tensor, bias: Tensor) -> None:
+    def __init__(self, fields: Tensor, choice: Tensor, weight: Tensor, bias: Tensor, aspect: float = 1) -> None:
         super().__init__()
+        self.aspect = aspect
         self.fields, self.choice = nn.Buffer(fields), nn.Buffer(choice)
         self.weight, self.bias = nn.Buffer(weight), nn.Buffer(bias)
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         used, places = self.choice.unique(return_inverse=True)
-        pooled, blocks = pool(maps, self.fields[used]), zip(places.split(256), self.weight.split(256))
+        pooled, blocks = pool(maps, self.fields[used], self.aspect), zip(places.split(256), self.weight.split(256))
         return torch.cat([torch.linalg.vecdot(pooled[:, at], weight) for at, weight in blocks], dim=1) + self.bias

@@ -9,7 +9,7 @@ __all__ = ['GNet']
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/2_nets/33_gnet.ipynb #c4
+# %% ../../nbs/2_nets/33_gnet.ipynb #ee2b6448
 def _block(n_in: int, n_out: int, padding: int = 1) -> nn.Sequential:
     conv = nn.Conv2d(n_in, n_out, 3, padding=padding)
     nn.init.xavier_normal_(conv.weight, nn.init.calculate_gain("relu"))
@@ -32,7 +32,7 @@ class GNet(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        "`(n_images, size, size, 3)` pixels from 0 to 1 to two `(n_images, n_positions, 256)` groups."
+        "`(n_images, height, width, 3)` pixels from 0 to 1 to two channels-last groups of 256 maps."
         maps, fine, coarse = self.stem((pixels - self.mean).permute(0, 3, 1, 2)), list[Tensor](), []
         for block in self.fine:
             maps = block(maps)
@@ -41,6 +41,4 @@ class GNet(nn.Module):
         for block in self.coarse:
             maps = block(maps)
             coarse.append(maps[:, :64])
-        return [
-            torch.cat([part.permute(0, 2, 3, 1) for part in group], dim=3).flatten(1, 2) for group in (fine, coarse)
-        ]
+        return [torch.cat([part.permute(0, 2, 3, 1) for part in group], dim=3) for group in (fine, coarse)]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..hardware import product
 
-# %% ../../nbs/2_nets/29_linear.ipynb #c3
+# %% ../../nbs/2_nets/29_linear.ipynb #6f2c8b20
 def signed_root(values: Tensor) -> Tensor:
     "A square root that keeps the sign, and has a finite slope at 0."
     return values * (values.abs() + 1e-6).rsqrt()
@@ -29,32 +29,44 @@ def channel_gain(sd: Any) -> Any:
 class LinearHead(nn.Module):
     """`(n_voxels, n_features)` weights for the `voxels` that read one tap.
 
-    With a `(n_channels, n_kept)` `projection`, the features are the projected square roots of the maps.
+    With a `(n_channels, n_kept)` `projection`, the features are the projected square roots of the maps. With an
+    `(n_features, n_values)` `basis`, they are components of the flattened maps.
     """
 
     projection: Tensor | None
+    basis: Tensor | None
 
-    def __init__(self, weight: Tensor, bias: Tensor, voxels: Tensor, projection: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor,
+        voxels: Tensor,
+        projection: Tensor | None = None,
+        basis: Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.weight, self.bias, self.voxels = nn.Buffer(weight.contiguous()), nn.Buffer(bias), nn.Buffer(voxels)
-        self.register_buffer("projection", None if projection is None else projection.contiguous())
+        for name, matrix in {"projection": projection, "basis": basis}.items():
+            self.register_buffer(name, None if matrix is None else matrix.contiguous())
 
     def keeping(self, wanted: ArrayLike) -> LinearHead:
         "This head for fewer voxels. `wanted` is a mask over all the model's voxels."
         kept = torch.tensor(wanted, device=self.voxels.device)[self.voxels]
-        return LinearHead(self.weight[kept], self.bias[kept], self.voxels[kept], self.projection)
+        return LinearHead(self.weight[kept], self.bias[kept], self.voxels[kept], self.projection, self.basis)
 
     def summed(self, weights: Tensor) -> LinearHead:
         "A head with one output: the sum of this one's under `weights`, which are for all the model's voxels."
         own = weights[self.voxels]
         parts = [some @ block.float() for some, block in zip(own.split(256), self.weight.split(256))]
         weight = torch.stack(parts).sum(dim=0, keepdim=True)
-        return LinearHead(weight, (own @ self.bias)[None], self.voxels.new_zeros(1), self.projection)
+        return LinearHead(weight, (own @ self.bias)[None], self.voxels.new_zeros(1), self.projection, self.basis)
 
     def forward(self, maps: Tensor) -> Tensor:
         maps = maps.float()
         if self.projection is not None:
             maps = product(signed_root(maps).flatten(0, -2), self.projection).unflatten(0, maps.shape[:-1])
+        if self.basis is not None:
+            maps = product(maps.flatten(1), self.basis.T)
         # Large weights are stored in 16 bits, and widened a block at a time.
         outputs = [product(maps.flatten(1), block.float().T) for block in self.weight.split(256)]
         return torch.cat(outputs, dim=1) + self.bias

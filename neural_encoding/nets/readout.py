@@ -83,7 +83,7 @@ def _sweep(
             )
     return predictions, grads._replace(weight=weight_grads.sum(dim=0))
 
-# %% ../../nbs/2_nets/28_readout.ipynb #0ebaeda4
+# %% ../../nbs/2_nets/28_readout.ipynb #123cfa52
 class _Predict(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pooling: Tensor | None, compress: bool, *inputs: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ class FieldReadout(nn.Module):
     @torch.no_grad()
     def keep_alive(self) -> None:
         "After a step, lift any field whose mean has fallen under 0.5."
-        self.fields += (0.5 - self.fields.mean(dim=1, keepdim=True)).clamp(min=0)
+        self.fields.add_((0.5 - self.fields.mean(dim=1, keepdim=True)).clamp(min=0))
 
     def squared_error(self, maps: Tensor, attention: Tensor, pooling: Tensor | None, targets: Tensor) -> Tensor:
         "Equation 10, averaged over the `targets` that are not NaN."

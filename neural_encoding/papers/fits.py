@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['Fit', 'open_fit', 'cached_fit', 'shuffled_control']
 
-# %% ../../nbs/8_papers/50_fits.ipynb #c2
+# %% ../../nbs/8_papers/50_fits.ipynb #50ec12da
 import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +18,11 @@ from ..cache import cache_folder, make_room
 from ..data.dataset import Dataset
 from ..data.folder import open_dataset
 from ..files import PathLike, digest, locked
-from ..models.features import weights_digest
 from ..models.model import Model
-from ..models.registry import create_model, load_model
-from ..nets.backbone import Backbone
+from ..models.recipes import recipe_of
+from ..models.registry import create_model
 
-# %% ../../nbs/8_papers/50_fits.ipynb #c4
+# %% ../../nbs/8_papers/50_fits.ipynb #7b053dce
 class Fit(NamedTuple):
     "A fitted model, and its dataset with just the model's voxels."
 
@@ -34,24 +32,18 @@ class Fit(NamedTuple):
 
 def open_fit(run: Model | PathLike, data: Dataset | PathLike) -> Fit:
     "Open a run and the dataset that it was fitted to, and check that they belong together."
-    model, data = run if isinstance(run, Model) else load_model(run), open_dataset(data)
+    model, data = run if isinstance(run, Model) else Model.load(run), open_dataset(data)
     columns = model.run.voxels[["voxel", "roi"]].merge(data.voxels[["voxel", "roi"]].reset_index())["index"]
     data = data.select_voxels(columns)
-    if not np.array_equal(data.responses[data.test], model.run.responses, equal_nan=True):
+    if not np.array_equal(model.as_seen(data).responses[data.test], model.run.responses, equal_nan=True):
         raise ValueError(f"The run {run} was not fitted to this dataset: its test responses differ")
     return Fit(model, data)
 
-# %% ../../nbs/8_papers/50_fits.ipynb #c7
-@cache
-def _pretrained_digest(backbone: str) -> str:
-    return weights_digest(Backbone(backbone, True, 224).state_dict())
-
-
+# %% ../../nbs/8_papers/50_fits.ipynb #fc3dfe34
 def cached_fit(data: Dataset, model: str, **settings: Any) -> Model:
     "Like `fit`, but made only once."
     unfitted, data = create_model(model, settings), replace(data, images=data.images.digested())
-    weights = map(_pretrained_digest, unfitted.pretrained_backbones())
-    folder = cache_folder() / "fits" / digest(unfitted._config(data)["fingerprint"], *weights)
+    folder = cache_folder() / "fits" / digest(unfitted.describe(data)["fingerprint"], *unfitted.fetch())
     folder.parent.mkdir(parents=True, exist_ok=True)
     with locked(lock := folder.with_suffix(".lock")):
         try:
@@ -69,7 +61,8 @@ def cached_fit(data: Dataset, model: str, **settings: Any) -> Model:
 
 def shuffled_control(real: Fit, seed: int = 0) -> Fit:
     "The same fit again, with the responses dealt at random among the training images."
-    settings, history = real.model.run.config["settings"], real.model.run.history
+    known, history = recipe_of(real.model.name).settings_type.model_fields, real.model.run.history
+    settings = {key: value for key, value in real.model.run.config["settings"].items() if key in known}
     if history is not None and "stop_on" in settings:
         kept = int(history.epoch[history.val_loss.idxmin()])
         settings = settings | {"epochs": kept, "patience": kept, "stop_on": "joint"}

@@ -19,7 +19,7 @@ from .fits import Fit
 from ..progress import track
 from ..solvers.estimators import Ridge
 
-# %% ../../nbs/8_papers/56_variance.ipynb #c5
+# %% ../../nbs/8_papers/56_variance.ipynb #3245b33e
 _SHARES = (1, 0.99, 0.9, 0.5, 0.1, 0.01, 0)
 
 
@@ -38,10 +38,10 @@ def unique_variance(first: Floats, second: Floats, data: Dataset) -> pd.DataFram
     `difference`, the first's unique variance less the second's. All are estimates, and can fall below zero.
     """
     spaces, training = [_standardised(first, data), _standardised(second, data)], data.responses[data.train]
-    errors, scores = [], []
+    errors, scores, groups = [], [], data.stimuli.iloc[data.train].get("group")
     for share in track(_SHARES, "Weighing two feature spaces"):
         features = np.hstack([space * weight**0.5 for space, weight in zip(spaces, (share, 1 - share)) if weight])
-        ridge = Ridge(np.logspace(-3, 5, 17)).fit(features[data.train], training)
+        ridge = Ridge(np.logspace(-3, 5, 17)).fit(features[data.train], training, groups)
         errors.append(metrics.mse(training, ridge.held_out))
         scores.append(metrics.r2(data.responses[data.test], ridge.predict(features[data.test])))
     a, b, joint = scores[0], scores[-1], np.choose(np.argmin(errors, axis=0), scores)

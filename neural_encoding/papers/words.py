@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['ByWord', 'word_frequencies', 'relative_frequencies', 'true_test_captions', 'roi_words', 'nearest_words', 'WordCounts',
-           'count_words', 'voxel_words', 'word_correlations', 'preferred_words']
+           'count_words', 'predict_by_word', 'voxel_words', 'word_correlations', 'preferred_words']
 
-# %% ../../nbs/8_papers/58_words.ipynb #898a53c0
+# %% ../../nbs/8_papers/58_words.ipynb #ef57ff23
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -80,7 +80,19 @@ def count_words(by_word: ByWord, responses: Floats, n_shuffles: int = 20, seed: 
     shuffled = sum(nearest_words(by_word, rng.permutation(responses)) for _ in range(n_shuffles))
     return WordCounts(nearest_words(by_word, responses), shuffled / n_shuffles)
 
-# %% ../../nbs/8_papers/58_words.ipynb #c10
+# %% ../../nbs/8_papers/58_words.ipynb #b70ee05b
+def predict_by_word(model: Any, images: Any) -> ByWord:
+    "Each image's words, and the `(n_words, n_voxels)` responses of an `icfvem` to each word's state alone."
+    if model.captioner.kind != "CaptionStates":
+        raise ValueError(f"{model.name} does not read a captioner's states; icfvem predicts word by word")
+    found = []
+    for reading in model.captioner.readings(images):
+        responses = model.units(model.readout.predict([reading.states[:, None, None]])).cpu()
+        for words, rows in zip(reading.by_image(reading.words), reading.by_image(responses)):
+            found.append(([model.captioner.words[word] for word in words[:-1]], rows[:-1].numpy()))
+    return found
+
+
 def voxel_words(fits: Sequence[Fit], threshold: float, skip: Sequence[str] = ()) -> WordCounts:
     """`count_words` for `icfvem` fits, with rows by `subject`, `roi` and `voxel`, best predicted first.
 
@@ -89,7 +101,7 @@ def voxel_words(fits: Sequence[Fit], threshold: float, skip: Sequence[str] = ())
     parts, scores = [], []
     for (model, data), entry in zip(fits, gather(fit.model for fit in fits)):
         rows = model.run.scores.assign(subject=entry.subject).query("pcc > @threshold and roi not in @skip")
-        by_word = [(words, found[:, rows.index]) for words, found in model.predict_by_word(data.images[data.test])]
+        by_word = [(words, found[:, rows.index]) for words, found in predict_by_word(model, data.images[data.test])]
         parts.append(count_words(by_word, model.run.responses[:, rows.index]))
         scores.append(rows)
     voxels = pd.concat(scores, ignore_index=True).sort_values("pcc", ascending=False, kind="stable")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Names', 'Variant', 'StudyConfig', 'read_study']
 
-# %% ../../nbs/7_interfaces/81_study_config.ipynb #c2
+# %% ../../nbs/7_interfaces/81_study_config.ipynb #23c352f1
 import difflib
 import tomllib
 from pathlib import Path
@@ -15,10 +15,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from ..data.tables import read_text
 from ..files import PathLike
-from ..models.registry import model_type
-from ..models.settings import Count, Settings
+from ..models.recipes import recipe_of
+from ..models.settings import Settings
+from ..parts import Count
 
-# %% ../../nbs/7_interfaces/81_study_config.ipynb #c5
+# %% ../../nbs/7_interfaces/81_study_config.ipynb #c0151a6c
 Names = Annotated[list[str], Field(min_length=1)]
 
 
@@ -59,9 +60,9 @@ class StudyConfig(BaseModel):
 
     def settings_of(self, entry: Variant, seed: int) -> Settings:
         "The shared settings that the entry's model has, under the entry's own."
-        kind = model_type(str(entry.model)).settings_type
-        shared = {key: value for key, value in self.settings.items() if key in kind.model_fields}
-        return kind.parse(shared | (entry.model_extra or {}) | {"seed": seed}, str(entry.model))
+        recipe = recipe_of(str(entry.model))
+        shared = {key: value for key, value in self.settings.items() if key in recipe.settings_type.model_fields}
+        return recipe.parse(shared | (entry.model_extra or {}) | {"seed": seed}, str(entry.model))
 
     @model_validator(mode="after")
     def _check(self) -> Self:

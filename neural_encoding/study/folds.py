@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['assign_folds', 'require_unselected', 'hold_out', 'cross_validate']
 
-# %% ../../nbs/7_interfaces/80_folds.ipynb #c2
+# %% ../../nbs/7_interfaces/80_folds.ipynb #f523de6f
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -34,7 +35,7 @@ def assign_folds(stimuli: pd.DataFrame, folds: int) -> Rows:
         filled[fold_of[group]] += size
     return groups.map(fold_of).to_numpy(np.intp) + 1
 
-# %% ../../nbs/7_interfaces/80_folds.ipynb #c8
+# %% ../../nbs/7_interfaces/80_folds.ipynb #f43b1fe7
 def require_unselected(data: Dataset) -> None:
     "Refuse a dataset whose voxels were chosen by their responses."
     if data.meta.get("stable"):
@@ -50,16 +51,16 @@ def hold_out(data: Dataset, held: Mask) -> Dataset:
         data.images,
         data.trial_responses,
         shown=data.trials.stimulus,
-        sessions=data.trials.get("session"),
         split=np.where(held, "test", "train").tolist(),
         captions=data.captions,
         stimuli=data.stimuli,
         voxels=data.voxels,
+        trials=data.trials.drop(columns="stimulus"),
         meta=data.meta,
         arrays=data.arrays,
     )
 
-# %% ../../nbs/7_interfaces/80_folds.ipynb #c11
+# %% ../../nbs/7_interfaces/80_folds.ipynb #6296f356
 def _pool(data: Dataset, fold: Rows, runs: list[Run], config: dict[str, object]) -> Run:
     order = np.argsort(np.argsort(fold, kind="stable"))
     _, ceilings = summarise_repeats(data.trial_responses, data.trials.stimulus.to_numpy(), np.ones(len(fold), bool))
@@ -80,10 +81,8 @@ def cross_validate(
 ) -> Run:
     "Fit copies of `model` to each of `folds` folds, and pool them. With `out`, save there, and resume from there."
     require_unselected(data)
-    if model.name == "captioner":
-        raise ValueError("A captioner predicts no responses, so it has no scores to cross-validate")
     data = replace(data, images=data.images.digested())
-    fold, config, runs = assign_folds(data.stimuli, folds), model._config(data), []
+    fold, config, runs = assign_folds(data.stimuli, folds), model.describe(data), []
     config |= {"folds": folds, "fingerprint": digest(config["fingerprint"], f"{folds} folds")}
     with ExitStack() as stack:
         folder = stack.enter_context(claim(out, config, overwrite)) if out is not None else None
@@ -92,9 +91,9 @@ def cross_validate(
             return read_run(folder.path)
         for number in range(1, folds + 1):
             say(f"Fold {number} of {folds}")
-            copy, part = type(model)(model.device, **dict(model.settings)), hold_out(data, fold == number)
-            runs.append(copy.fit(part, folder.part(f"fold-{number}").path if folder else None).run)
-        pooled = _pool(data, fold, runs, config)
+            part = hold_out(data, fold == number)
+            runs.append(copy(model).fit(part, folder.part(f"fold-{number}").path if folder else None).run)
+        pooled = _pool(model.as_seen(data), fold, runs, config)
         if folder:
-            folder.finish(pooled, {}, [])
+            folder.finish(pooled, {}, {})
     return pooled

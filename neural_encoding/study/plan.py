@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Fit', 'DigestedData', 'plan_fits']
 
-# %% ../../nbs/7_interfaces/82_study_plan.ipynb #c2
+# %% ../../nbs/7_interfaces/82_study_plan.ipynb #067af25c
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -14,13 +14,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from ..data.dataset import Dataset, match_rois
 from ..data.folder import load_dataset
 from ..files import digest
 from ..models.registry import create_model
 from ..models.run import read_config, read_run
+from ..parts import as_json
 from ..report.collection import distinct_names
 from .config import StudyConfig
 from .folds import assign_folds, require_unselected
@@ -111,7 +112,13 @@ def _roi_sets(opened: DigestedData | None, wanted: list[str] | None, apart: bool
         return [None]
     return [(roi,) for roi in wanted] if apart else [tuple(wanted)]
 
-# %% ../../nbs/7_interfaces/82_study_plan.ipynb #c8
+# %% ../../nbs/7_interfaces/82_study_plan.ipynb #6d3d429f
+def _without_paths(settings: dict[str, Any], inputs: dict[str, str]) -> dict[str, Any]:
+    "So that a study can be moved: the digests in `inputs` stand for the files."
+    features = {name: one for name, one in (settings.get("features") or {}).items() if not isinstance(one, str)}
+    return settings | {key.rpartition("/")[2]: None for key in inputs} | {"features": features}
+
+
 def plan_fits(config: StudyConfig, base: Path, out: Path, allow_missing: bool = False) -> Iterator[Fit]:
     "The fits of a study whose relative paths start at `base`. A dry run may `allow_missing` datasets."
 
@@ -122,12 +129,22 @@ def plan_fits(config: StudyConfig, base: Path, out: Path, allow_missing: bool = 
     def settings_and_inputs(name: str) -> tuple[dict[str, Any], dict[str, str]]:
         "An entry's settings with whole paths, and the digests of the files that they name."
         parsed = config.settings_of(entry := config.entries[name], seed=0)
-        fields = type(parsed).model_fields
-        paths = {key: locate(value) for key, value in parsed if value and Path in get_args(fields[key].annotation)}
-        settings = parsed.model_dump(mode="json") | {key: str(path) for key, path in paths.items()}
-        if allow_missing and not all(path.exists() for path in paths.values()):
+        paths: list[Path] = []
+
+        def located(key: str, value: Any) -> Any:
+            if isinstance(value, dict):
+                return {k: located("file" if key == "features" else k, one) for k, one in value.items()}
+            scheme = "local-dir:" * (key == "backbone" and str(value).startswith("local-dir:"))
+            is_folder = key == "language_model" and locate(value).is_dir()
+            if not (isinstance(value, Path) or key == "file" or scheme or is_folder):
+                return as_json(value)
+            paths.append(locate(str(value).removeprefix(scheme)))
+            return f"{scheme}{paths[-1]}"
+
+        settings = located("", dict(parsed))
+        if allow_missing and not all(path.exists() for path in paths):
             return settings, {}
-        return settings, create_model(str(entry.model), settings, "cpu")._outside_inputs()
+        return settings, create_model(str(entry.model), settings, "cpu").sources()
 
     sources = list(dict.fromkeys(map(locate, config.datasets)))
     folders = {folder.name[-12:]: folder for folder in sorted(out.resolve().glob("runs/*/*"))}
@@ -145,7 +162,11 @@ def plan_fits(config: StudyConfig, base: Path, out: Path, allow_missing: bool = 
             model, (shared, inputs) = str(entry.model), settings_and_inputs(name)
             for rois, seed in product(roi_sets, dict.fromkeys(config.seeds)):
                 settings, data_digest = shared | {"seed": seed}, opened.digest(rois) if opened else ""
-                key = digest(json.dumps([model, settings | inputs, config.folds, data_digest], sort_keys=True))[:12]
+                key = digest(
+                    json.dumps(
+                        [model, _without_paths(settings, inputs), inputs, config.folds, data_digest], sort_keys=True
+                    )
+                )[:12]
                 words = _slug(" ".join([name, *(rois if rois and config.per_roi else ())]))
                 folder = folders.setdefault(key, out.resolve() / "runs" / _slug(dataset) / f"{words}-seed{seed}-{key}")
                 yield Fit(dataset, name, source, rois, model, settings, config.folds, data_digest, folder)

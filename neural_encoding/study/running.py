@@ -6,19 +6,15 @@
 __all__ = ['fetch_weights', 'fit_table', 'run_study']
 
 # %% ../../nbs/7_interfaces/84_study.ipynb #135d7418
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from ..data.tables import write_table
 from ..files import PathLike, locked
-from ..models import sentence_ridge
-from ..models.model import Model
 from ..models.registry import create_model
-from ..nets.backbone import Backbone
 from ..progress import say
 from ..report.collection import collect
 from ..report.results import Results
@@ -27,29 +23,17 @@ from .config import StudyConfig, read_study
 from .jobs import Local, Slurm, await_earlier_jobs, note_failure, run_fits
 from .plan import Fit, plan_fits
 
-# %% ../../nbs/7_interfaces/84_study.ipynb #df5247f0
-def _downloads(model: Model) -> dict[str, Callable[[], object]]:
-    "What a fit of `model` would download, by name."
-    needs: dict[str, Callable[[], object]] = {n: partial(Backbone, n, True, 224) for n in model.pretrained_backbones()}
-    for part in [model, *getattr(model, "members", {}).values()]:
-        if isinstance(part, sentence_ridge.SentenceRidge) and part.settings.pretrained:
-            name = part.settings.language_model
-            needs[name] = partial(sentence_ridge._download, name, ["word", "<start>", "<end>"])
-    return needs
-
-
+# %% ../../nbs/7_interfaces/84_study.ipynb #249c48df
 def fetch_weights(fits: list[Fit]) -> None:
     "Download the pretrained backbones and sentence models of `fits`, or note why not."
-    examples = {fit.name: fit for fit in fits}
-    needs = {name: _downloads(create_model(fit.model, fit.settings, "cpu")) for name, fit in examples.items()}
-    for weights, download in {key: call for each in needs.values() for key, call in each.items()}.items():
+    for name, example in {fit.name: fit for fit in fits}.items():
         try:
             with suppress(ValueError):  # a wrong name or size is for the fit itself to report
-                download()
+                create_model(example.model, example.settings, "cpu").fetch()
         except OSError as error:
             say(str(error))
             for fit in fits:
-                if weights in needs[fit.name]:
+                if fit.name == name:
                     note_failure(fit, str(error))
 
 # %% ../../nbs/7_interfaces/84_study.ipynb #c7

@@ -54,7 +54,7 @@ def plot_diagram(boxes: Mapping[str, Box], paths: list[str], title: str, simulat
     ax.set_axis_off()
     return figure
 
-# %% ../../../nbs/8_papers/75_diagrams.ipynb #c7
+# %% ../../../nbs/8_papers/75_diagrams.ipynb #26fef4f6
 def plot_atten_rf(model: Any, image: Pixels) -> Figure:
     "The path of one image through an `atten-rf`, with the field of its best predicted voxel."
     [(words, maps)], voxel = model.attention(image), model.run.scores.pcc.idxmax()
@@ -83,10 +83,10 @@ def plot_atten_rf(model: Any, image: Pixels) -> Figure:
 
 def plot_backbone(model: Any) -> Figure:
     "The stages of an `atten-rf`'s feature extractor, with the sizes of their maps."
-    backbone, grid = model.backbone, model.settings.grid
-    steps = [f"image\n{model.image_size} × {model.image_size} × 3"]
+    backbone, grid = model.captioner.network, model.captioner.grid
+    steps = ["image\n{} × {} × 3".format(*model.frame)]
     for stage in backbone.stages:
-        state = "tuned" if model.settings.tune and stage == backbone.last_stage else "frozen"
+        state = "tuned" if model.captioner.tune and stage == backbone.last_stage else "frozen"
         steps.append("{}, {}\n{} × {} × {}".format(stage, state, *backbone.shapes[stage]))
     steps.append(f"adaptive pooling\n{grid} × {grid} × {backbone.shapes[backbone.stages[-1]][2]}")
     boxes = {str(place): Box(place, 0, text) for place, text in enumerate(steps)}
@@ -108,12 +108,12 @@ def plot_losses(history: pd.DataFrame, simulated: bool = False) -> Figure:
     paths = [path for key in parts for path in (f"{key}-output {key} sum", f"{key}-target {key}")]
     return plot_diagram(boxes, paths, f"The joint loss in epoch {kept.epoch:.0f}", simulated)
 
-# %% ../../../nbs/8_papers/75_diagrams.ipynb #c9
+# %% ../../../nbs/8_papers/75_diagrams.ipynb #d56cf95d
 def plot_icfvem(model: Any, image: Pixels, measured: NDArray[np.floating]) -> Figure:
     "The path of one image through an `icfvem`, beside the `measured` responses to it."
     boxes = {
         "image": Box(0, 1, "image", image),
-        "cnn": Box(1, 1, f"CNN encoder\n({model.backbone.architecture})"),
+        "cnn": Box(1, 1, f"CNN encoder\n({model.captioner.network.architecture})"),
         "category": Box(1, 0, "classification: one category"),
         "rnn": Box(2, 1, "RNN with attention"),
         "caption": Box(2, 0, f"captioning: “{textwrap.shorten(model.caption(image)[0], 70, placeholder='…')}”"),
