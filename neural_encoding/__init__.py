@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/0_basics/00_package.ipynb #0dea3e0a
+# %% ../nbs/0_basics/00_package.ipynb #280886ed
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -55,12 +55,13 @@ if TYPE_CHECKING:
     from neural_encoding.readouts.regression import Regression as Regression
     from neural_encoding.readouts.regression import Sparse as Sparse
     from neural_encoding.report.writing import write_report as write_report
+    from neural_encoding.solvers.estimators import BandedRidge as BandedRidge
     from neural_encoding.solvers.estimators import Ridge as Ridge
     from neural_encoding.solvers.estimators import Romp as Romp
     from neural_encoding.study.folds import cross_validate as cross_validate
     from neural_encoding.study.running import run_study as run_study
 
-# %% ../nbs/0_basics/00_package.ipynb #0fb426d2
+# %% ../nbs/0_basics/00_package.ipynb #5d461999
 _HOMES = {
     "Dataset": "data.dataset",
     "load_dataset": "data.folder",
@@ -95,6 +96,7 @@ _HOMES = {
     "load_model": "models.registry",
     "read_run": "models.run",
     "roi_summary": "models.run",
+    "BandedRidge": "solvers.estimators",
     "Ridge": "solvers.estimators",
     "Romp": "solvers.estimators",
     "compare": "analysis.comparison",

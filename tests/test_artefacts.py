@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import neural_encoding as ne
-from neural_encoding.models.task import pose
+from neural_encoding.models.posing import stimuli_of, targets_of
 
 N_IMAGES = 600
 COLOURS = np.random.default_rng(0).integers(256, size=(N_IMAGES, 3), dtype=np.uint8)
@@ -29,9 +29,13 @@ def recording(repeats):
     return shown, sound, spoiled
 
 
+def pose(data):
+    return targets_of(data, stimuli_of(data))
+
+
 def score(data):
     """Of a straight line through the colours, fitted to what a model is given."""
-    design, targets = np.c_[COLOURS, np.ones(N_IMAGES)], pose(data, None)[0].targets.numpy()
+    design, targets = np.c_[COLOURS, np.ones(N_IMAGES)], pose(data).targets.values.numpy()
     weights = np.linalg.lstsq(design[data.train], targets[data.train])[0]
     return stats.pearsonr(design[data.test] @ weights, data.responses[data.test]).statistic
 
@@ -44,7 +48,7 @@ def test_artefacts_cost_nothing(repeats, n_sessions):
     sound, spoiled = (ne.Dataset.from_arrays(IMAGES, trials, **layout) for trials in (sound, spoiled))
     with pytest.warns(UserWarning, match="Left out 9 values"):
         np.testing.assert_allclose(score(spoiled), score(sound), atol=0.01)
-        np.testing.assert_allclose(pose(spoiled, None)[1].sd, pose(sound, None)[1].sd, rtol=0.02)
+        np.testing.assert_allclose(pose(spoiled).units.sd, pose(sound).units.sd, rtol=0.02)
     np.testing.assert_allclose(spoiled.voxels.noise_ceiling, sound.voxels.noise_ceiling, atol=0.01)
 
 
@@ -70,15 +74,15 @@ def test_targets_depend_on_no_test_trial_and_no_other_voxel(seed, voxels):
     changed[500:] = 100 * np.random.default_rng(seed).standard_cauchy((100, 6))
     layout = {"split": SPLIT, "sessions": np.arange(N_IMAGES) % 3, "meta": {"source": "test"}}
     whole, part = (ne.Dataset.from_arrays(IMAGES, values, **layout) for values in (trials, changed[:, voxels]))
-    np.testing.assert_allclose(pose(part, None)[0].targets, pose(whole, None)[0].targets[:, voxels], atol=1e-5)
+    np.testing.assert_allclose(pose(part).targets.values, pose(whole).targets.values[:, voxels], atol=1e-5)
 
 
 def assert_untouched(responses, shown, split):
     images = np.zeros((len(split), 1, 1, 3), np.uint8)
     data = ne.Dataset.from_arrays(images, responses, shown=shown, split=split)
     with warnings.catch_warnings(action="error"):
-        task, units = pose(data, None)
-    np.testing.assert_allclose(units(task.targets.nan_to_num())[data.train], data.responses[data.train], atol=1e-3)
+        targets, units, _ = pose(data)
+    np.testing.assert_allclose(units(targets.values.nan_to_num())[data.train], data.responses[data.train], atol=1e-3)
 
 
 def test_sparse_and_selective_neurons_keep_their_responses():

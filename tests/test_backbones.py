@@ -150,7 +150,7 @@ def test_images_that_are_not_square(name):
     assert (backbone.image_size, backbone.frame) == ((64, 128), (64, 128))
     assert_timms_maps(backbone, pixels := torch.rand(1, 64, 128, 3))
     core, [last] = Core(backbone, tune=True), maps_of(backbone, backbone.stages[-1:], pixels)
-    assert core.shape == (core.side, 2 * core.side) == last.shape[1:3]
+    assert core.shape == last.shape[1:3] == (last.shape[1], 2 * last.shape[1])
     torch.testing.assert_close(core(*maps_of(backbone, [core.tap.layer], pixels)), last.flatten(1, 2))
 
 

@@ -183,6 +183,7 @@ def test_overwrite_spares_files_that_no_fit_wrote(cli, folder, tmp_path, lists_i
     if not lists_its_files:
         config = json.loads((run / "config.json").read_text())
         (run / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - {"files"}}))
+        (run / "parts.json").unlink()  # as in format 1
     for name, text in mine.items():
         (run / name).write_text(text)
     cli("fit", folder, "--out", run, *RIDGE, "--seed", 1, "--overwrite")

@@ -20,9 +20,9 @@ from PIL import Image
 import neural_encoding as ne
 from neural_encoding.analysis.exports import export_map
 from neural_encoding.data.cortex import fsaverage5, lay_on_cortex
+from neural_encoding.data.formats.patches import read_patch
 from neural_encoding.data.miniatures import miniature_nsd
 from neural_encoding.data.nsd import read_nsd
-from neural_encoding.data.patches import read_patch
 from neural_encoding.data.positions import Positions
 from neural_encoding.plots.flat_maps import nsd_flat_map, pycortex_flat_map, to_pycortex
 from neural_encoding.plots.maps import plot_map, why_no_map

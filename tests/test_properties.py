@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from neural_encoding import metrics
-from neural_encoding.data.tables import read_written_table, write_table
+from neural_encoding.data.formats.tables import read_written_table, write_table
 from neural_encoding.data.trials import choose_tenth, zscore_sessions
 from neural_encoding.data.vocabulary import Vocabulary, tokenize
 

@@ -61,7 +61,7 @@ def write_run(folder, data, model, noise, seed=0, **settings):
     history = pd.DataFrame({"epoch": [1, 2], "loss": [1, 0.5], "val_loss": [1, 0.8]}) if model == "good" else None
     run = Run(config, data.voxels, data.stimuli.iloc[data.test], responses, predictions, history, data.arrays)
     with claim(folder, config) as claimed:
-        claimed.finish(run, {}, [])
+        claimed.finish(run, {}, {})
     return run
 
 

@@ -227,7 +227,7 @@ def test_the_command(cli, tmp_path):
     }
     for name, run in runs.items():
         with claim(tmp_path / name, run.config) as folder:
-            folder.finish(run, {}, [])
+            folder.finish(run, {}, {})
     one, two, out = tmp_path / "one", tmp_path / "two", tmp_path / "table.csv"
     assert "less that of a" in cli("compare", one, two, "--out", out)
     columns = ["roi", "model", "difference", "low", "high", "p", "q"]

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from slurm_study import wait_for, what_is_missing
 
 import neural_encoding as ne
-from neural_encoding.data.tables import read_written_table
-from neural_encoding.study import running
+from neural_encoding.data.formats.tables import read_written_table
+from neural_encoding.features import network
 from neural_encoding.study.folds import assign_folds
 from neural_encoding.study.running import run_study
 
@@ -145,7 +145,7 @@ def test_weights_that_cannot_be_fetched_fail_before_any_job(cli, write_config, t
         asked.append(name)
         raise ConnectionError(f"Cannot download {name}")
 
-    monkeypatch.setattr(running, "Backbone", offline)
+    monkeypatch.setattr(network, "pretrained_digest", offline)
     config = write_config('models = ["ridge", "alexnet-gpf"]\nseeds = [0, 1]\n[settings]\nbackbone = "resnet18"')
     config.write_text(config.read_text() + '\n[variants.stack]\nmembers = ["ridge:resnet34"]')
     cli("study", config, "--out", tmp_path / "out", fails="6 of the fits failed")
@@ -161,7 +161,7 @@ def test_the_sentence_model_is_fetched_before_any_job(cli, write_config, tmp_pat
         asked.append(name)
         raise OSError("no network")
 
-    monkeypatch.setattr(running, "Backbone", lambda *_: None)
+    monkeypatch.setattr(network, "pretrained_digest", lambda _: "")
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", offline)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     stack = '[variants.stack]\nmembers = ["sentence-ridge:language_model=lab/other"]'

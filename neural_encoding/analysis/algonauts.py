@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..data.arrays import read_npy, reading
+from ..data.formats.arrays import read_npy, reading
 from ..data.images import image_files
 from ..data.layout import Tree
 from ..data.regions import HEMISPHERES

@@ -15,9 +15,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..data.arrays import read_npy
+from ..data.formats.arrays import read_npy
+from ..data.formats.tables import numeric_columns, read_table, unescaped
 from ..data.positions import Positions
-from ..data.tables import numeric_columns, read_table, unescaped
 from ..files import PathLike, atomic_path
 from ..models.run import Run
 from ..progress import warn

@@ -19,7 +19,7 @@ import pandas as pd
 
 from .sampling import Sample
 from .statistics import chance_threshold, fdr, permutation_test, relative_to_ceiling
-from ..data.tables import read_written_table
+from ..data.formats.tables import read_written_table
 from ..models.run import Run, overall_name, read_run
 
 # %% ../../nbs/5_analysis/51_scores.ipynb #c5

@@ -17,7 +17,7 @@ from .comparison import SINGLE_SEED, Comparison, leaders, standings
 from .sampling import TESTED_METRICS
 from .scores import gather, summarise, tidy_scores
 from .statistics import format_p
-from ..data.tables import write_table
+from ..data.formats.tables import write_table
 from ..files import PathLike, atomic_path, require_free
 
 # %% ../../nbs/5_analysis/58_tables.ipynb #4a2b80aa

@@ -25,7 +25,7 @@ def compare(
     "Test whether models differ in their mean r, ROI by ROI."
     from neural_encoding.analysis import comparison
     from neural_encoding.analysis.statistics import format_difference, format_p
-    from neural_encoding.data.tables import write_table
+    from neural_encoding.data.formats.tables import write_table
     from neural_encoding.files import require_free
     from neural_encoding.report.collection import rivals
 

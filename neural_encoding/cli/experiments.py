@@ -51,8 +51,8 @@ def rank(
 ) -> None:
     "Rank images by the response that is predicted for an ROI or a voxel."
     from neural_encoding.analysis.experiments import rank_images
+    from neural_encoding.data.formats.tables import write_table
     from neural_encoding.data.images import images_at
-    from neural_encoding.data.tables import write_table
     from neural_encoding.models.model import Model
     from neural_encoding.plots.experiments import plot_ranking
     from neural_encoding.plots.style import save_figure
@@ -77,7 +77,7 @@ def contrast(
 ) -> None:
     "Test where one set of images is predicted to give more response than another."
     from neural_encoding.analysis.experiments import contrast_images
-    from neural_encoding.data.tables import write_table
+    from neural_encoding.data.formats.tables import write_table
     from neural_encoding.models.model import Model
 
     require_suffix(out, ".csv")
@@ -100,7 +100,7 @@ def fields(
 ) -> None:
     "Measure the centre and size of each voxel's receptive field, in image widths."
     from neural_encoding.analysis.field_mapping import map_fields
-    from neural_encoding.data.tables import write_table
+    from neural_encoding.data.formats.tables import write_table
     from neural_encoding.models.model import Model
     from neural_encoding.plots.experiments import plot_coverage
     from neural_encoding.plots.style import save_figure

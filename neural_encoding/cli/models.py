@@ -122,8 +122,8 @@ def predict(
     "Predict the responses to new images. Their names are written beside --out, as NAME.images.csv."
     import pandas as pd
 
+    from neural_encoding.data.formats.tables import write_table
     from neural_encoding.data.images import images_at
-    from neural_encoding.data.tables import write_table
     from neural_encoding.files import atomic_path, require_free, write_array
     from neural_encoding.models.model import Model
 

@@ -15,9 +15,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .arrays import read_npy
 from .coco import annotate
 from .dataset import UNLABELLED, Dataset, match_rois
+from .formats.arrays import read_npy
 from .images import image_files
 from .layout import Tree, provenance, subject_number
 from .nsd import STIMULUS_TABLE, look_up_images

@@ -14,13 +14,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .arrays import read_npy
 from .captions import coco_id
 from .coco import annotate
 from .dataset import Dataset, match_rois
+from .formats.arrays import read_npy
+from .formats.tables import read_text
 from .formats.variables import read_variable
 from .layout import Tree, provenance, subject_number
-from .tables import read_text
 from ..files import PathLike
 from ..progress import say, warn
 

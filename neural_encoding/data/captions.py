@@ -18,8 +18,8 @@ import pandas as pd
 from .categories import read_categories
 from .copies import may_show
 from .formats.names import renamed
+from .formats.tables import composed, read_table, read_text
 from .images import Images, as_images, image_files
-from .tables import composed, read_table, read_text
 from ..files import PathLike, digest
 from ..progress import say, warn
 

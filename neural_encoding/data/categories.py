@@ -8,7 +8,7 @@ __all__ = ['read_categories']
 # %% ../../nbs/1_data/19_categories.ipynb #c2
 from pathlib import Path
 
-from .tables import read_table
+from .formats.tables import read_table
 from ..files import PathLike
 
 # %% ../../nbs/1_data/19_categories.ipynb #c4

@@ -13,7 +13,7 @@ from typing import Any
 
 import pandas as pd
 
-from .arrays import reading
+from .formats.arrays import reading
 from .layout import Tree
 from ..files import PathLike
 from ..progress import warn

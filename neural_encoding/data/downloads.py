@@ -18,11 +18,11 @@ import numpy as np
 import pandas as pd
 
 from . import bold5000, nsd
-from .arrays import read_npy
 from .dataset import match_rois
+from .formats.arrays import read_npy
+from .formats.tables import write_table
 from .layout import subject_number
 from .regions import HEMISPHERES, NSD_ROIS, PAPER_ROIS
-from .tables import write_table
 from .transfer import Download
 from ..files import atomic_path
 

@@ -19,11 +19,11 @@ from .formats.files import list_files
 from .formats.names import PICTURES, match_names, renamed
 from .formats.recording import SUFFIXES, TEXT, suffix_of
 from .formats.surfaces import hemisphere_in
+from .formats.tables import composed, read_table, with_numbers
 from .images import image_files
 from .layout import provenance
 from .responses import Selection, read_responses
 from .storage import read_dataset
-from .tables import composed, read_table, with_numbers
 from .voxel_table import with_voxel_table
 from ..files import PathLike
 from ..progress import warn

@@ -16,11 +16,11 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from .arrays import read_npy
+from .formats.arrays import read_npy
 from .formats.names import match_names
+from .formats.tables import read_table, with_numbers
 from .formats.variables import read_variable
 from .images import Images
-from .tables import read_table, with_numbers
 from .trials import Rows
 
 # %% ../../nbs/1_data/46_image_features.ipynb #c531f29f

@@ -19,9 +19,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .arrays import open_image, read_map, reading
 from .coco import annotate
 from .dataset import Dataset, match_rois
+from .formats.arrays import open_image, read_map, reading
 from .formats.variables import read_variable
 from .formats.volumes import read_voxels
 from .images import Images, as_ppm

@@ -16,7 +16,7 @@ import pandas as pd
 
 from .formats.names import PICTURES, match_names, order_by_number
 from .formats.recording import kind_of
-from .tables import as_number
+from .formats.tables import as_number
 from .trials import Rows
 from ..progress import say, warn
 

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from .formats.surfaces import hemisphere_in
-from .tables import read_table, with_numbers
+from .formats.tables import read_table, with_numbers
 from .trials import Rows
 from ..progress import warn
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Earlier', 'Captioner', 'Encoder']
 
-# %% ../../nbs/4_features/10_captioner.ipynb #db6426f5
+# %% ../../nbs/4_features/10_captioner.ipynb #5d7d8606
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from ..data.captions import Corpus
-from ..data.categories import read_categories
 from ..data.images import Images
 from ..data.trials import Rows
 from ..data.vocabulary import Vocabulary
@@ -39,7 +38,7 @@ class Earlier(NamedTuple):
     layout: dict[str, Any]
     weights: dict[str, Tensor]
 
-# %% ../../nbs/4_features/10_captioner.ipynb #3dbf5ef8
+# %% ../../nbs/4_features/10_captioner.ipynb #1f7f6c20
 class Captioner(Training, Captioning):
     "Learns to caption images."
 
@@ -125,7 +124,7 @@ class Captioner(Training, Captioning):
         if self._corpus and self.captions_from:
             corpus = self._corpus.without(stimuli.images[stimuli.test.index], stimuli.test)
             self.facts["outside_images_dropped"] = len(self._corpus.images) - len(corpus.images)
-            self.pools.append(Pool.of(corpus, read_categories(self.captions_from)))
+            self.pools.append(Pool.of(corpus))
 
     def _take(self, weights: dict[str, Tensor]) -> None:
         own, optional = self.net.state_dict(), ("backbone.mean", "backbone.std", "num_batches_tracked")

@@ -16,7 +16,7 @@ from ..data.captions import Corpus
 from ..data.images import Images
 from ..data.trials import Rows, choose_tenth
 
-# %% ../../nbs/4_features/08_lessons.ipynb #c80b7d83
+# %% ../../nbs/4_features/08_lessons.ipynb #9d409340
 @dataclass
 class Pool:
     "Images to learn from and to validate on: the stimuli, or the outside corpus."
@@ -34,10 +34,10 @@ class Pool:
         return replace(self, learning=learning, validation=validation)
 
     @classmethod
-    def of(cls, corpus: Corpus, categories: dict[str, str]) -> Pool:
+    def of(cls, corpus: Corpus) -> Pool:
         names = corpus.images.short_names
         validation = np.flatnonzero(choose_tenth(names, "validation"))[: min(500, len(names) - 1)]
-        labels, learning = [categories.get(name, "") for name in names], np.setdiff1d(np.arange(len(names)), validation)
+        labels, learning = corpus.categories or [""] * len(names), np.setdiff1d(np.arange(len(names)), validation)
         return cls(corpus.images, corpus.captions, labels, learning, validation)
 
 

@@ -21,7 +21,7 @@ from typing import Any, BinaryIO, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ..data.tables import read_text
+from ..data.formats.tables import read_text
 from ..files import PathLike
 
 # %% ../../nbs/4_models/50_public_checkpoint.ipynb #c5

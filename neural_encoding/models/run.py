@@ -21,7 +21,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from .. import metrics
-from ..data.tables import read_text, read_written_table
+from ..data.formats.tables import read_text, read_written_table
 from ..data.trials import Responses
 from ..files import PathLike
 

@@ -21,7 +21,7 @@ import safetensors.numpy
 import safetensors.torch
 from torch import Tensor
 
-from ..data.tables import read_text, write_table
+from ..data.formats.tables import read_text, write_table
 from ..files import PathLike, atomic_path, locked, write_array
 from .run import Run, config_if_run, undamaged
 from ..nets.records import tensors_digest

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['record_of', 'read_record', 'tensors_digest', 'source_digest']
 
-# %% ../../nbs/2_nets/18_records.ipynb #622e32d4
+# %% ../../nbs/2_nets/18_records.ipynb #73fe864b
 import hashlib
 import inspect
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import constants
 from torch import Tensor
 
 from ..files import digest
@@ -74,3 +75,6 @@ def source_digest(source: str) -> str:
             with path.open("rb") as file:
                 parts += [path.name, hashlib.file_digest(file, "sha256").hexdigest()]
     return digest(*parts)
+
+# %% ../../nbs/2_nets/18_records.ipynb #64f81594
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)

@@ -18,9 +18,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from ..data.arrays import read_map, reading
+from ..data.formats.arrays import read_map, reading
+from ..data.formats.patches import orient_patch, read_patch
 from ..data.nsd import SubjectFiles
-from ..data.patches import orient_patch, read_patch
 from ..data.positions import Positions, Values, sample_volume
 from ..data.regions import HEMISPHERES
 from ..files import PathLike

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from ..data.tables import read_text
+from ..data.formats.tables import read_text
 from ..files import PathLike
 from ..models.recipes import recipe_of
 from ..models.settings import Settings

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..data.tables import write_table
+from ..data.formats.tables import write_table
 from ..files import PathLike, locked
 from ..models.registry import create_model
 from ..progress import say

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..arrays import open_image, read_map, reading
+from .arrays import open_image, read_map, reading
 from .files import read_file
 from .recording import IMAGES, Recording, stem_of, suffix_of
 from .surfaces import hemisphere_in

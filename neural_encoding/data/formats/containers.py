@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from ..arrays import reading
+from .arrays import reading
 
 # %% ../../../nbs/1_data/formats/21_containers.ipynb #b3053b50
 @dataclass

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..arrays import open_image, read_map, read_npy
+from .arrays import open_image, read_map, read_npy
 from .names import match_names, natural_key, order_by_number
 from neural_encoding.data.formats.recording import (
     CONTAINERS,
@@ -25,10 +25,10 @@ from neural_encoding.data.formats.recording import (
     suffix_of,
 )
 from .surfaces import hemisphere_in, read_cifti, read_gifti
+from .tables import as_number
 from .text import read_numbers
 from .variables import read_container
 from .volumes import volume_names
-from ..tables import as_number
 from ...progress import say
 
 # %% ../../../nbs/1_data/formats/40_files.ipynb #c2c32bed

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
 from .recording import SUFFIXES
-from ..tables import composed
+from .tables import composed
 
 # %% ../../../nbs/1_data/formats/11_names.ipynb #3d13d26e
 PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".ppm", ".pgm", ".avif")

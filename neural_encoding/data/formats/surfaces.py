@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..arrays import open_image, reading
+from .arrays import open_image, reading
 from .recording import Recording
 from ..regions import HEMISPHERES
 

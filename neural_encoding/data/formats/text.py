@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 import pandas as pd
 
 from .recording import Recording, kind_of
-from ..tables import as_number, as_numbers, read_text, split_rows
+from .tables import as_number, as_numbers, read_text, split_rows
 from ...files import PathLike
 from ...progress import say
 

@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import open_image, reading
+from .arrays import open_image, reading
 from ..trials import Responses
 
 # %% ../../../nbs/1_data/formats/30_volumes.ipynb #2e8bcab8
