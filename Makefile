@@ -46,7 +46,7 @@ test-install: $(VENV)/.dev
 
 # About 70 minutes on two cores, and 13 GB of disk.
 speed: $(VENV)/.dev
-	for name in training_step training_memory inference ridge romp gaussian_fields permutations \
+	for name in training_step training_memory inference ridge banded_ridge romp gaussian_fields permutations \
 		prepare_nsd rf_ridge_scale interfaces; do \
 		python benchmarks/$$name.py || exit; done
 

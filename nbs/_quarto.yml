@@ -24,6 +24,7 @@ website:
       - { section: The papers' figures, href: 8_papers/index.ipynb, contents: "8_papers/[0-3]*.ipynb" }
       - { section: Basics, contents: "0_basics/*.ipynb" }
       - { section: Data, contents: "1_data/*.ipynb" }
+      - { section: Readers of files, contents: "1_data/formats/*.ipynb" }
       - { section: Networks, contents: "2_nets/*.ipynb" }
       - { section: Solvers, contents: "3_solvers/*.ipynb" }
       - { section: Feature spaces, contents: "4_features/*.ipynb" }

@@ -1590,6 +1590,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                     'neural_encoding/models/run_folder.py'),
                                                    'neural_encoding.models.run_folder.RunFolder.__init__': ( '4_models/run_folder.html#runfolder.__init__',
                                                                                                              'neural_encoding/models/run_folder.py'),
+                                                   'neural_encoding.models.run_folder.RunFolder.begin': ( '4_models/run_folder.html#runfolder.begin',
+                                                                                                          'neural_encoding/models/run_folder.py'),
                                                    'neural_encoding.models.run_folder.RunFolder.finish': ( '4_models/run_folder.html#runfolder.finish',
                                                                                                            'neural_encoding/models/run_folder.py'),
                                                    'neural_encoding.models.run_folder.RunFolder.keep': ( '4_models/run_folder.html#runfolder.keep',

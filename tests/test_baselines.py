@@ -48,6 +48,12 @@ def planted():
     return ne.simulate(200, 10, rois={"V1": "position"}, noise=0.2, image_size=64)
 
 
+@pytest.mark.parametrize("seed", [2, 4, 5])
+def test_no_flexible_field_is_lost(planted, seed):
+    model = ne.fit(planted, "resnet-fpf", pretrained=False, seed=seed, **SETTINGS["resnet-fpf"])
+    assert model.run.scores.pcc.min() > 0.65
+
+
 @pytest.mark.parametrize("name", SETTINGS)
 def test_planted_fields_come_back_and_responses_have_slopes(planted, name):
     model = ne.fit(planted, name, pretrained=False, **SETTINGS[name])

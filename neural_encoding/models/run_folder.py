@@ -103,20 +103,25 @@ def _move_run(source: Path, target: Path) -> None:
         else:
             (target / name).unlink()
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #c4d176a6
+# %% ../../nbs/4_models/43_run_folder.ipynb #2f99adba
 class RunFolder:
     "A folder that `claim` has given to the fit that `config` describes."
 
-    def __init__(self, path: Path, config: dict[str, Any]) -> None:
-        self.path, self.config, self._old = path, config, config_if_run(path)
+    def __init__(self, path: Path, config: dict[str, Any], whole: RunFolder | None = None) -> None:
+        self.path, self.config, self._whole, self._old = path, config, whole, config_if_run(path)
         self.is_finished = bool(self._old.get("finished")) and self._old["fingerprint"] == config["fingerprint"]
         self._work = path / ".replacement" if self._old.get("finished") else path
         self._parts = path / ".parts" / config["fingerprint"]
 
     def part(self, name: str) -> RunFolder:
         "Where a member or a fold of this fit works. Those called `fold-N` become folders of the finished run."
-        _mark_unfinished(self._work, self.config)
-        return RunFolder(self._parts / name, self.config)
+        return RunFolder(self._parts / name, self.config, self)
+
+    def begin(self, coming: Collection[str] = ()) -> None:
+        "Mark the folder as this fit's, before any work is kept in it."
+        if self._whole:
+            self._whole.begin()
+        _mark_unfinished(self._work, self.config, coming)
 
     def last_snapshot(self) -> Snapshot | None:
         "Where an interrupted fit of the same data and settings had got to."
@@ -132,7 +137,7 @@ class RunFolder:
 
     def keep(self, snapshot: Snapshot) -> None:
         "Record an epoch."
-        _mark_unfinished(self._work, self.config, ["checkpoint.safetensors", "history.csv"])
+        self.begin(["checkpoint.safetensors", "history.csv"])
         notes = {"fingerprint": self.config["fingerprint"], "history": json.dumps(snapshot.history)}
         _write_tensors(snapshot.tensors, self._work / "checkpoint.safetensors", **notes)
         write_table(pd.DataFrame(snapshot.history), self._work / "history.csv")

@@ -15,12 +15,13 @@ from .grid import pooling_matrix
 from .linear import channel_gain
 from .readout import read_out
 
-# %% ../../nbs/2_nets/34_flexible_pooling.ipynb #1208ebce
+# %% ../../nbs/2_nets/34_flexible_pooling.ipynb #55dac0f1
 class _Group(nn.Module):
     def __init__(self, n_voxels: int, height: int, width: int, n_channels: int) -> None:
         super().__init__()
         self.sides, self.fields = (height, width), nn.Parameter(torch.ones(n_voxels, height * width))
-        self.weight = nn.Parameter(0.01 * torch.randn(n_voxels, n_channels))
+        # Under random weights of the wrong sign a field flees from the right place, and its softmax never returns.
+        self.weight = nn.Parameter(torch.zeros(n_voxels, n_channels))
         self.shift, self.scale = nn.Buffer(torch.zeros(n_channels)), nn.Buffer(torch.ones(n_channels))
 
     def forward(self, maps: Tensor, compress: bool) -> Tensor:

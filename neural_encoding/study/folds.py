@@ -60,7 +60,7 @@ def hold_out(data: Dataset, held: Mask) -> Dataset:
         arrays=data.arrays,
     )
 
-# %% ../../nbs/7_interfaces/80_folds.ipynb #6296f356
+# %% ../../nbs/7_interfaces/80_folds.ipynb #f5c3d7f7
 def _pool(data: Dataset, fold: Rows, runs: list[Run], config: dict[str, object]) -> Run:
     order = np.argsort(np.argsort(fold, kind="stable"))
     _, ceilings = summarise_repeats(data.trial_responses, data.trials.stimulus.to_numpy(), np.ones(len(fold), bool))
@@ -89,6 +89,8 @@ def cross_validate(
         if folder and folder.is_finished and not overwrite:
             say(f"{out} already holds this fit")
             return read_run(folder.path)
+        if folder:
+            folder.begin()
         for number in range(1, folds + 1):
             say(f"Fold {number} of {folds}")
             part = hold_out(data, fold == number)
