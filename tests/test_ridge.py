@@ -119,7 +119,7 @@ def test_field_solvers_fit_the_measured_images(solver, kind):
             return (pooled[fit.field, 150:] @ fit.weight[:, :, None])[:, :, 0].T + fit.bias
         scaled = (maps - maps[rows].mean(dim=0)) / 160**0.5
         fit = fit_fields(scaled[rows], y, grid_positions(4), FIELDS, 160)
-        return scaled[150:].flatten(1) @ fit.weights.flatten(1).T + fit.intercept
+        return fit.weights(scaled[150:]) + fit.intercept
 
     measured = [(~responses[:, voxel].isnan()).nonzero()[:, 0] for voxel in range(12)]
     alone = torch.cat([predictions(rows, responses[rows, v, None]) for v, rows in enumerate(measured)], dim=1)

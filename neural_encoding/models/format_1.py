@@ -19,7 +19,7 @@ from ..parts import part_of
 from ..readouts.linear import Heads
 from ..readouts.mix import Mix
 
-# %% ../../nbs/4_models/47_format_1.ipynb #43e638ec
+# %% ../../nbs/4_models/47_format_1.ipynb #db2ff4c9
 _SPACE = ("backbone.", "core.", "captioner.", "classifier.", "sentences.")
 
 
@@ -37,7 +37,7 @@ def _restore_space(space: Any, name: str, facts: dict[str, Any], words: list[str
 def _restore_readout(
     readout: Any, spaces: Spaces, name: str, facts: dict[str, Any], weights: dict[str, Tensor]
 ) -> None:
-    readout.taps = taps = readout.choose(spaces, (0, 0))
+    readout.taps = taps = readout.choose(spaces, 0)
     if not isinstance(readout, Heads):
         readout.layout |= {"groups": [1, 1]} if name == "gnet-fpf" else {}
         own = {key: tensor for key, tensor in weights.items() if not key.startswith(_SPACE)}

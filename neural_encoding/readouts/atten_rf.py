@@ -19,7 +19,7 @@ from .trained import Trained
 from ..solvers.training import Losses
 from ..task import Targets, batches_of
 
-# %% ../../nbs/4_readouts/28_atten_rf.ipynb #79188ecb
+# %% ../../nbs/4_readouts/28_atten_rf.ipynb #81517259
 class AttenRF(Trained):
     "Free receptive fields, multiplied by a captioner's attention."
 
@@ -32,7 +32,7 @@ class AttenRF(Trained):
     channel_attention: bool = True
     "False leaves out equation 3."
 
-    def choose(self, features: Features, size: tuple[int, int]) -> list[Tap]:
+    def choose(self, features: Features, n_images: int) -> list[Tap]:
         attention, taps = next(iter(features.attention), None), list(features.shapes)
         if attention:
             main, grid = [tap for tap in taps if tap.space == attention.space][-1], features.attention[attention]

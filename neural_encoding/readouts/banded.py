@@ -19,11 +19,12 @@ from .readout import Features, label
 from ..solvers.banded_ridge import fit_banded_ridge, split_r2
 from ..task import HeldOut, Targets, batches_of
 
-# %% ../../nbs/4_readouts/23_banded.ipynb #2e7b3931
+# %% ../../nbs/4_readouts/23_banded.ipynb #3e1b48b5
 class Banded(Reducing):
     "Ridge on several spaces at once, with a penalty for each."
 
     name: ClassVar[str] = "banded-ridge"
+    is_ridge: ClassVar[bool] = True
 
     def fit(self, features: Features, targets: Targets) -> None:
         bands, train = self._bands(features), targets.train

@@ -23,7 +23,7 @@ from ..solvers.grid_search import Choice, Keep, grid_search
 from ..solvers.training import History, Losses, Snapshot
 from ..task import Targets
 
-# %% ../../nbs/4_readouts/27_flexible.ipynb #f8450135
+# %% ../../nbs/4_readouts/27_flexible.ipynb #8073dcbf
 _GRID: dict[str, list] = {"learning_rates": [3e-4, 1e-3, 3e-3], "batch_sizes": [32, 128], "penalties": [0.01, 0.1, 1.0]}
 Rates = Annotated[list[Annotated[Rate, Field(gt=0)]], Listed]
 
@@ -60,7 +60,7 @@ class FlexibleFields(Trained):
         grid = product(self.learning_rates, self.batch_sizes, self.penalties) if self.search else only
         return [{"learning_rate": rate, "batch_size": size, "penalty": penalty} for rate, size, penalty in grid]
 
-    def choose(self, features: Features, size: tuple[int, int]) -> list[Tap]:
+    def choose(self, features: Features, n_images: int) -> list[Tap]:
         self.require_maps(features, list(features.shapes))
         return list(features.shapes)
 

@@ -23,7 +23,7 @@ from .readout import Features, Readout
 from ..solvers.field_search import search_fields
 from ..task import Targets, batches_of
 
-# %% ../../nbs/4_readouts/25_gaussian.ipynb #d6110e41
+# %% ../../nbs/4_readouts/25_gaussian.ipynb #9c707c07
 Penalties = Annotated[list[Annotated[float, Field(ge=1e-3, le=1e30)]], Listed]
 
 
@@ -37,7 +37,7 @@ class GaussianFields(Readout):
     floor: Rate = 0.1
     "This share of the channels' mean s.d. is added to each one's, so that one that barely fires swamps no image."
 
-    def choose(self, features: Features, size: tuple[int, int]) -> list[Tap]:
+    def choose(self, features: Features, n_images: int) -> list[Tap]:
         self.require_maps(features, list(features.shapes))
         return list(features.shapes)
 

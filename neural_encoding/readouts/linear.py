@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['read_rows', 'Block', 'principal_axes', 'Heads', 'Reducing', 'side_by_side', 'heads_of']
 
-# %% ../../nbs/4_readouts/21_linear.ipynb #b379f554
+# %% ../../nbs/4_readouts/21_linear.ipynb #8df72e21
 from collections.abc import Callable, Sequence
 from math import isqrt
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..data.trials import Rows
 from ..hardware import product
@@ -22,7 +22,7 @@ from ..parts import Count, part_of
 from .readout import Features, Readout, label, shape_of
 from ..task import Targets, batches_of
 
-# %% ../../nbs/4_readouts/21_linear.ipynb #3f29f8df
+# %% ../../nbs/4_readouts/21_linear.ipynb #4411629c
 def read_rows(features: Features, tap: Tap, rows: Rows, device: torch.device) -> Tensor:
     "Some images' maps, in float32, as `(n_images, n_positions, n_channels)`."
     maps = torch.empty(len(rows), *shape_of(tap, features), device=device)
@@ -45,6 +45,12 @@ class Block:
         "Take the columns to a `(n_columns, n_components)` basis."
         self.x, self.basis = product(self.x, basis), basis
         self.weigh(basis.shape[1])
+
+    def compact(self) -> None:
+        "Turn the columns into one per image, of the same mean variance. To ridge, that changes nothing."
+        self.basis, triangle = torch.linalg.qr(self.x.T)
+        gain = (len(self.x) / self.x.shape[1]) ** 0.5
+        self.x, self.gain = triangle.T.contiguous().mul_(gain), self.gain * gain
 
     def weigh(self, variance: float) -> None:
         "Scale the columns so that their variances sum to this."
@@ -69,18 +75,22 @@ def principal_axes(x: Tensor, n_components: int) -> Tensor:
     kept = max(1, min(n_components, int((values > 1e-6 * values[-1]).sum())))
     return product(x.T, vectors[:, -kept:] / values[-kept:].clamp(min=1e-12).sqrt()) if is_wide else vectors[:, -kept:]
 
-# %% ../../nbs/4_readouts/21_linear.ipynb #013bbc17
+# %% ../../nbs/4_readouts/21_linear.ipynb #c946992f
 class Heads(Readout):
     "A readout that ends as a sum of linear heads, one for each tap."
 
-    def keep(self, heads: Sequence[tuple[Tap, LinearHead]], n_voxels: int) -> None:
+    def keep(self, heads: Sequence[tuple[Tap, nn.Module]], n_voxels: int) -> None:
         "Make these the readout."
         self.taps, self.layout["n_voxels"] = [tap for tap, _ in heads], n_voxels
         self.net.heads = LinearHeads(head for _, head in heads)
 
     def restore(self, features: Features, weights: dict[str, Tensor]) -> None:
         for name in {key.partition(".")[0] for key in weights}:
-            setattr(self.net, name, LinearHeads.restored(part_of(weights, f"{name}.")))
+            setattr(self.net, name, LinearHeads.restored(part_of(weights, f"{name}."), self.restored_head))
+
+    def restored_head(self, **tensors: Tensor) -> nn.Module:
+        "The head whose `state_dict` is `tensors`."
+        return LinearHead(**tensors)
 
     def predict(self, maps: list[Tensor]) -> Tensor:
         return self.net.heads(maps, self.layout["n_voxels"])
@@ -93,13 +103,15 @@ class Heads(Readout):
 class Reducing(Heads):
     "Linear heads on reduced maps."
 
+    is_ridge: ClassVar[bool] = False  # whether turning the columns leaves its predictions as they are
+
     reduce: Literal["grid", "mean", "pca", "random"] = "grid"
     "How a layer's maps become columns: pooled to a grid, or to a mean; or as principal or random components."
     max_features: Count | None = None
-    "Of each layer. For a grid, 65,536, or 5,000 above 2,500 training images or 2,000 voxels; pca 1,024; random 4,096."
+    "Of each layer. For a grid, 65,536, or 5,000 above 2,500 training images; pca 1,024; random 4,096."
 
-    def choose(self, features: Features, size: tuple[int, int]) -> list[Tap]:
-        limit = self.max_features or (2**16 if size[0] <= 2500 and size[1] <= 2000 else 5000)
+    def choose(self, features: Features, n_images: int) -> list[Tap]:
+        limit = self.max_features or (2**16 if n_images <= 2500 else 5000)
         limit = {"grid": limit, "mean": 1}.get(self.reduce, 2**16)
         return [tap._replace(grid=min(8, max(1, isqrt(limit // shape[2])))) for tap, shape in features.shapes.items()]
 
@@ -112,6 +124,8 @@ class Reducing(Heads):
             generator = torch.Generator().manual_seed(targets.seed)
             block.project(torch.randn(block.x.shape[1], width, generator=generator).to(block.x))
         self.facts.setdefault("n_features", {})[label(tap, features)] = block.x.shape[1]
+        if self.is_ridge and block.basis is None and len(block.x) < min(block.x.shape[1], len(targets.rois)):
+            block.compact()  # a voxel then needs a weight per image, not per feature
         return block
 
 

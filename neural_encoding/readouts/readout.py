@@ -66,7 +66,7 @@ class Features(Protocol):
     def validate(self) -> dict[str, float]:
         "The validation scores of those losses."
 
-# %% ../../nbs/4_readouts/20_readout.ipynb #452f9b2b
+# %% ../../nbs/4_readouts/20_readout.ipynb #75ea0065
 class Readout(Part):
     "From features to the responses of every voxel."
 
@@ -76,8 +76,8 @@ class Readout(Part):
         super().__post_init__()
         self.held_out: HeldOut | None = None  # by default, the validation images are predicted when they are needed
 
-    def choose(self, features: Features, size: tuple[int, int]) -> list[Tap]:
-        "The taps to store, for a job of `size`: training images x voxels."
+    def choose(self, features: Features, n_images: int) -> list[Tap]:
+        "The taps to store, for so many training images."
         return list(features.shapes)
 
     def fit(self, features: Features, targets: Targets) -> None:
@@ -112,7 +112,7 @@ class Readout(Part):
         "Open the `features`, and choose among them."
         torch.manual_seed(targets.seed)
         features.open(self if isinstance(self, Training) else None)
-        self.taps = self.choose(features, (len(targets.train), targets.values.shape[1]))
+        self.taps = self.choose(features, len(targets.train))
 
     def learn(self, features: Features, targets: Targets) -> None:
         "Compute what `plan` chose, and `fit` to it."

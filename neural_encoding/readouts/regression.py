@@ -123,7 +123,7 @@ class Regression(Reducing):
         for key, by_roi in (solved.by_roi or {}).items():
             self.facts.setdefault(key, {}).update({roi: by_roi[roi] for roi in targets.rois[voxels].tolist()})
 
-# %% ../../nbs/4_readouts/22_regression.ipynb #896e7852
+# %% ../../nbs/4_readouts/22_regression.ipynb #f9dbe660
 def solve_ridge(x: Tensor, targets: Targets) -> Solved:
     "Ridge on standardised columns."
     alphas, train = x.shape[1] * torch.logspace(-2.5, 3.5, 19), targets.train
@@ -135,6 +135,7 @@ class LayerRidge(Regression):
     "Ridge regression on the layer that suits each ROI."
 
     name: ClassVar[str] = "ridge"
+    is_ridge: ClassVar[bool] = True
 
     def solve(self, x: Tensor, targets: Targets) -> Solved:
         return solve_ridge(x, targets)

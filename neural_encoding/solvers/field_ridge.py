@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FieldFit', 'fit_fields']
 
-# %% ../../nbs/3_solvers/37_field_ridge.ipynb #73fea7a9
+# %% ../../nbs/3_solvers/37_field_ridge.ipynb #4b3b27b3
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +15,12 @@ from torch import Tensor
 
 from ..hardware import product
 from ..memory import reusing_memory, voxel_blocks
+from .field_weights import FieldWeights, View
 from .gaps import cells, centre_responses, cohorts, run_of
 from .groups import group_numbers
 from .spectrum import Basis, Spectrum
 
-# %% ../../nbs/3_solvers/37_field_ridge.ipynb #2f2e7dd7
+# %% ../../nbs/3_solvers/37_field_ridge.ipynb #999cacd2
 def _spatial_basis(field: Tensor, positions: Tensor, covariance: Tensor, smoothness: float = 0.15) -> Tensor:
     "A root of S, `(n_positions, n_positions)`, whose columns give uncorrelated features."
     x_y, size = field[:2], field[2]
@@ -37,44 +38,26 @@ def _spatial_basis(field: Tensor, positions: Tensor, covariance: Tensor, smoothn
 class FieldFit(NamedTuple):
     "Each voxel at its best field and penalty."
 
-    weights: Tensor  # (n_voxels, n_positions, n_channels)
+    weights: FieldWeights
     intercept: Tensor  # (n_voxels,)
     held_out: Tensor  # (n_stimuli, n_voxels): by the fit without the image's group; in a gap, by the whole fit
-    field: Tensor  # (n_voxels,)
 
 
-class _Problem:
-    "One field's `n_features` largest features."
+def _largest(basis: Tensor, channel_variance: Tensor, covariance: Tensor, n_features: int) -> Tensor:
+    "A `(n_positions, n_channels)` mask of a field's `n_features` largest features, or of 99% of their variance."
+    variance = ((covariance @ basis) * basis).sum(dim=0)[:, None] * channel_variance
+    order = variance.flatten().argsort(descending=True)
+    tail = variance.flatten()[order].flip(0).cumsum(dim=0).flip(0)
+    return (order.argsort() < min(n_features, max(1, int((tail > 0.01 * tail[0]).sum())))).view_as(variance)
 
-    def __init__(
-        self, maps: Tensor, basis: Tensor, channel_variance: Tensor, covariance: Tensor, n_features: int
-    ) -> None:
-        variance = ((covariance @ basis) * basis).sum(dim=0)[:, None] * channel_variance
-        order = variance.flatten().argsort(descending=True)
-        tail = variance.flatten()[order].flip(0).cumsum(dim=0).flip(0)
-        chosen = order[: min(n_features, max(1, int((tail > 0.01 * tail[0]).sum())))].sort().values
-        used, place = (chosen // maps.shape[2]).unique(return_inverse=True)
-        self.basis, self.n_channels = basis[:, used], maps.shape[2]
-        self.chosen = place * self.n_channels + chosen % self.n_channels
-        features = [
-            (self.basis.T.expand(len(part), -1, -1) @ part).flatten(1)[:, self.chosen] for part in maps.split(64)
-        ]
-        self.features = torch.cat(features)
-
-    def on_maps(self, weights: Tensor) -> Tensor:
-        "`(n_features, n_voxels)` weights as `(n_voxels, n_positions, n_channels)`."
-        reduced = weights.new_zeros(weights.shape[1], self.basis.shape[1] * self.n_channels)
-        reduced[:, self.chosen] = weights.T
-        return self.basis.expand(len(reduced), -1, -1) @ reduced.unflatten(1, (-1, self.n_channels))
-
-# %% ../../nbs/3_solvers/37_field_ridge.ipynb #987db65b
+# %% ../../nbs/3_solvers/37_field_ridge.ipynb #c076a517
 class _Cohort:
     "The search of the `voxels` that were measured on `rows`. It writes each improvement into `fit`."
 
     def __init__(self, fit: FieldFit, responses: Tensor, rows: Tensor, voxels: Tensor, groups: Tensor) -> None:
         self.fit, self.rows, self.groups, self.blocks = fit, rows, groups[rows], list[tuple[Any, ...]]()
         self.others = torch.from_numpy(np.setdiff1d(np.arange(len(responses)), rows))
-        for part in voxel_blocks(len(voxels), max(len(responses), fit.weights[0].numel() // 4)):
+        for part in voxel_blocks(len(voxels), len(responses)):
             # Voxel by voxel in memory: each field then reads them without a copy.
             measured = responses[cells(rows, voxels[part])].T.to(fit.held_out).contiguous().T
             missing = measured.isnan()
@@ -83,9 +66,11 @@ class _Cohort:
             own = voxels[part].to(measured.device)
             self.blocks.append((own, *centre_responses(measured), missing if missing.any() else None, margin, *best))
 
-    def try_field(self, number: int, problem: _Problem) -> None:
-        fit, x = self.fit, problem.features[run_of(self.rows)]
+    def try_field(self, number: int, features: Tensor, is_dual: bool) -> None:
+        fit, x = self.fit, features[run_of(self.rows)]
         offset = x.mean(dim=0)
+        outside = torch.cat([offset[None], features[self.others]])  # the mean, and the images that were not measured
+        outside, places = (product(outside, x.T), self.rows) if is_dual else (outside, torch.arange(x.shape[1]))
         basis = Basis(x - offset if len(self.others) else x)
         spectrum = Spectrum(basis.values, basis.u, torch.logspace(-2, 3, 16), self.groups)
         for voxels, responses, mean, missing, margin, best_estimate, best_error in self.blocks:
@@ -95,17 +80,20 @@ class _Cohort:
             gaps = None if missing is None else missing.T[close].T
             solution = spectrum.solve(responses.T[close].T, gaps, (loadings[:, close], estimates[:, close]))
             better = solution.error < best_error[close]
-            won, weights = close[better], basis.weights(solution.coefficients[:, better])
-            intercept = mean[won] + solution.intercept[better] - offset @ weights
+            won, found = close[better], solution.coefficients[:, better]
+            weights = product(basis.u, found) if is_dual else basis.weights(found)
+            intercept = mean[won] + solution.intercept[better] - outside[0] @ weights
             held_out = solution.held_out.T[better].add_(mean[won, None])
             if len(self.others):
-                rest = product(weights.T, problem.features[self.others].T) + intercept[:, None]
+                rest = product(weights.T, outside[1:].T) + intercept[:, None]
                 held_out = torch.cat([held_out, rest], dim=1)[:, torch.cat([self.rows, self.others]).argsort()]
             best_error[won], won = solution.error[better], voxels[won]
-            fit.field[won], fit.intercept[won], fit.held_out.T[won] = number, intercept, held_out
-            fit.weights[won] = problem.on_maps(weights).to(fit.weights)
+            fit.weights.field[won], fit.intercept[won], fit.held_out.T[won] = number, intercept, held_out
+            padded = weights.new_zeros(len(won), fit.weights.coefficients.shape[1])
+            padded[:, run_of(places)] = weights.T
+            fit.weights.coefficients[won] = padded
 
-# %% ../../nbs/3_solvers/37_field_ridge.ipynb #78a91007
+# %% ../../nbs/3_solvers/37_field_ridge.ipynb #1fb1ee5a
 @reusing_memory()
 def fit_fields(
     maps: Tensor,  # (n_stimuli, n_positions, n_channels), centred, with uncorrelated channels
@@ -113,19 +101,23 @@ def fit_fields(
     positions: Tensor,  # (n_positions, 2)
     fields: Tensor,  # (n_fields, 3): x, y and size
     n_features: int,
-    dtype: torch.dtype = torch.float32,  # of the weights that are returned
     groups: ArrayLike | None = None,  # a label for each image
 ) -> FieldFit:
     "Choose each voxel's field and penalty by leave-one-group-out. One with under 3 responses is predicted as 0."
     n_voxels, numbers = responses.shape[1], group_numbers(groups, len(maps))
     covariance = sum((part @ part.mT).sum(dim=0) for part in maps.split(64)) / maps.new_tensor(len(maps))
     channel_variance = torch.linalg.vector_norm(maps, dim=(0, 1)).square()
-    weights, intercept = maps.new_zeros(n_voxels, *maps.shape[1:], dtype=dtype), maps.new_zeros(n_voxels)
-    fit = FieldFit(weights, intercept, maps.new_zeros(n_voxels, len(maps)).T, intercept.long())
+    bases = torch.stack([_spatial_basis(field, positions.to(maps), covariance) for field in fields.to(maps)])
+    kept = torch.stack([_largest(basis, channel_variance, covariance, n_features) for basis in bases])
+    views, intercept = [View(*pair) for pair in zip(bases, kept)], maps.new_zeros(n_voxels)
+    has_duals = any(view.is_dual(len(maps)) for view in views)
+    coefficients = maps.new_zeros(n_voxels, len(maps) if has_duals else max(len(view.chosen) for view in views))
+    training = maps.flatten(1) if has_duals else maps.new_zeros(0, 0)
+    weights = FieldWeights(bases, kept, training, intercept.long(), coefficients)
+    fit = FieldFit(weights, intercept, maps.new_zeros(n_voxels, len(maps)).T)
     searches = [_Cohort(fit, responses, rows, voxels, numbers) for rows, voxels in cohorts(responses)]
-    for number, field in enumerate(fields.to(maps)):
-        basis = _spatial_basis(field, positions.to(maps), covariance)
-        problem = _Problem(maps, basis, channel_variance, covariance, n_features)
+    for number, view in enumerate(views):
+        features = view.of(maps)
         for search in searches:
-            search.try_field(number, problem)
+            search.try_field(number, features, view.is_dual(len(maps)))
     return fit
