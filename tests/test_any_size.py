@@ -13,9 +13,11 @@ PROJECTION = torch.from_numpy(RNG.normal(size=(12, 100))).float()
 
 class Patches(ne.ImageSpace):
     def forward(self, pixels):
-        return (torch.nn.functional.pixel_unshuffle(pixels.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1) - 0.5).matmul(
-            PROJECTION.to(pixels)
-        ).relu()
+        return (
+            (torch.nn.functional.pixel_unshuffle(pixels.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1) - 0.5)
+            .matmul(PROJECTION.to(pixels))
+            .relu()
+        )
 
 
 def fit(responses, readout):
@@ -23,7 +25,9 @@ def fit(responses, readout):
     return ne.Model(Patches(image_size=16), readout).fit(data)
 
 
-@pytest.mark.parametrize("readout", [ne.LayerRidge(), ne.Banded(), ne.FieldRidge(), ne.FieldRidge(max_features=20)], ids=repr)
+@pytest.mark.parametrize(
+    "readout", [ne.LayerRidge(), ne.Banded(), ne.FieldRidge(), ne.FieldRidge(max_features=20)], ids=repr
+)
 def test_many_voxels_change_no_prediction(readout, tmp_path):
     rng = np.random.default_rng(1)
     few = IMAGES[:, :6, :6].mean(axis=(1, 2)) @ rng.normal(size=(3, 5)) + rng.normal(size=(N_IMAGES, 5))

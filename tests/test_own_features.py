@@ -16,6 +16,8 @@ from neural_encoding.data.image_features import features_of, read_features
 from neural_encoding.nets import backbone
 from neural_encoding.nets.extraction import Extractor, Tap
 from neural_encoding.nets.grid import describe_fields
+from neural_encoding.report.collection import collect
+from neural_encoding.study.config import StudyConfig
 
 RESNET = {"backbone": "resnet18", "pretrained": False, "image_size": 32}
 
@@ -183,3 +185,92 @@ def test_a_trial_regressor_helps_where_it_acts_and_not_elsewhere(cli, tmp_path, 
     cli(*fit, use, "run,rt", "--folds=2", "--out", tmp_path / "folds")
     assert ne.read_run(tmp_path / "folds").scores.pcc.mean() > 0.9
     cli(*fit, use, "pupil", "--out", tmp_path / "other", fails="theirs are: rt, run")
+
+
+def test_other_features_are_another_model_and_not_another_seed(planted, cli, tmp_path):
+    folder, array = planted[0], np.load(tmp_path / "by-stimulus.npy")
+    fits = {"a": ne.Model(array), "b": ne.Model(array[::-1], seed=1)}
+    fits = {name: model.fit(folder, tmp_path / name) for name, model in fits.items()}
+    assert ne.compare(fits).p.min() < 0.001
+    assert {entry.model for entry in collect([tmp_path / "a", tmp_path / "b"]).entries} == {"ridge (a)", "ridge (b)"}
+
+
+def test_one_name_is_one_model_across_subjects(tmp_path):
+    for subject in (1, 2):
+        data = ne.simulate(40, 1, image_size=16, seed=subject)
+        np.save(file := tmp_path / f"{subject}.npy", data.responses)
+        ne.fit(data, "ridge", features={"mine": file}, out=tmp_path / "runs" / str(subject))
+    assert len({entry.model.split(" (2")[0] for entry in collect([tmp_path / "runs"]).entries}) == 1
+
+
+@pytest.mark.parametrize("way", ["Image", "nsdId", "unnamed", "column", "npz"])
+def test_numbers_that_name_images_pair_by_name(way, tmp_path):
+    ids = np.random.default_rng(0).permutation(np.arange(100, 400, 10))
+    images = ne.simulate(30, 1, image_size=16).images.called([f"{number}.png" for number in ids])
+    table = pd.DataFrame({"value": np.sort(ids) / 10}, np.sort(ids))
+    np.savez(tmp_path / "f.npz", features=table.to_numpy(), image=[f"{number}.png" for number in table.index])
+    ways = {"unnamed": table, "column": table.reset_index(names="image_id"), "npz": tmp_path / "f.npz"}
+    given = ways.get(way, table.rename_axis(way))
+    np.testing.assert_array_equal(features_of(images, read_features(given), given)[0], ids[:, None] / 10)
+
+
+def test_experiments_take_features(planted, cli, tmp_path):
+    folder, table, _ = planted
+    model = ne.fit(folder, "ridge", features={"rated": table}, out=tmp_path / "run")
+    table.to_csv(tmp_path / "t.csv", index=False)
+    run, images, rated = tmp_path / "run", folder / "images", f"rated={tmp_path / 't.csv'}"
+    cli("rank", run, images, "--voxel", 0, "--features", rated, "--out", tmp_path / "rank.csv")
+    assert pd.read_csv(tmp_path / "rank.csv").image[0] == table.image[table["size"].idxmax()]
+    contrast = ["contrast", run, images, images, "--features", rated, "--out", tmp_path / "contrast.csv"]
+    cli(*contrast, fails="--second-features")
+    table.assign(size=table["size"] - 1).to_csv(tmp_path / "less.csv", index=False)
+    cli(*contrast, "--second-features", f"rated={tmp_path / 'less.csv'}")
+    assert pd.read_csv(tmp_path / "contrast.csv").difference[0] > 0.5
+    np.testing.assert_allclose(ne.evaluate(model, folder, features=table).pcc, model.run.scores.pcc, atol=1e-4)
+
+
+def test_a_studys_shared_backbone_stays_out_of_a_variant_of_features():
+    study = StudyConfig(
+        datasets=["d"],
+        models=["ridge"],
+        settings=RESNET,
+        variants={"t": {"model": "ridge", "features": {"x": "f.csv"}}},
+    )
+    assert [study.settings_of(entry, 0).backbone for entry in study.entries.values()] == ["resnet18", None]
+
+
+def test_a_module_of_one_size_takes_wide_images_as_squares(small, tmp_path):
+    module = nn.Sequential(nn.AvgPool2d(4), nn.Flatten(), nn.Linear(3 * 8 * 8, 5))
+    wide = ne.Dataset.from_arrays([image[:24] for image in small.images], small.responses)
+    with pytest.warns(UserWarning, match="only squares"):
+        model = ne.Model(ne.Network(module, "2", image_size=32)).fit(wide, tmp_path)
+    loaded = ne.load_model(tmp_path, features=module)
+    np.testing.assert_allclose(loaded.predict(wide.images[wide.test]), model.run.predictions, atol=1e-5)
+
+
+class Log(nn.Module):
+    def forward(self, images):
+        return images.log()
+
+
+def test_features_that_are_not_finite_are_refused_by_image(small):
+    images = [image | 1 for image in small.images]
+    images[7] = images[7] * 0
+    data = ne.Dataset.from_arrays(images, small.responses)
+    with pytest.raises(ValueError, match=f"{data.stimuli.image[7]} are not all finite"):
+        ne.Model(ne.Network(nn.Sequential(Log()), "0", image_size=48)).fit(data)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "cause"),
+    [
+        ("stack", {"epochs": 3}, "only your features"),
+        ("ridge", {"precision": "bfloat16"}, "none is named"),
+        ("atten-rf", {}, "banded-ridge and stack do"),
+        ("ridge", {"features": ne.Network(nn.Conv2d(3, 2, 1), pretrained=False)}, "give a new module"),
+        ("ridge", {"features": pd.DataFrame({"embedding": list(np.ones((60, 2)))})}, "holds arrays"),
+    ],
+)
+def test_what_would_have_no_effect_is_refused(small, model, settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        ne.fit(small, model, **{"features": np.ones((60, 2))} | settings)

@@ -20,10 +20,15 @@ from ..files import digest
 from ..models.run import overall_name
 from ..progress import warn
 
-# %% ../../nbs/5_analysis/53_comparison.ipynb #87f71857
+# %% ../../nbs/5_analysis/53_comparison.ipynb #a7f5811a
 def _recipe(entry: Entry) -> list[Any]:
     config = entry.run.config
-    return [config.get("model"), config["settings"] | {"seed": None}, config["data"], config.get("folds")]
+    return [
+        config.get("model"),
+        config["settings"] | {"seed": None},
+        config["data"],
+        *map(config.get, ("folds", "sources")),
+    ]
 
 
 def _are_one_model(ours: Sequence[Entry], theirs: Sequence[Entry]) -> bool:

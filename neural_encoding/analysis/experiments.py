@@ -38,17 +38,18 @@ def _mean_response(predictions: Responses, columns: Rows) -> Responses:
     "Voxels that were never measured have no prediction, and are left out."
     return pd.DataFrame(predictions[:, columns]).mean(axis=1).to_numpy()
 
-# %% ../../nbs/5_analysis/70_experiments.ipynb #86d34a15
-def rank_images(model: Model, images: Any, target: Target = None) -> pd.DataFrame:
+# %% ../../nbs/5_analysis/70_experiments.ipynb #d07e77e6
+def rank_images(model: Model, images: Any, target: Target = None, features: Any = None) -> pd.DataFrame:
     "The `rank`, name (`image`), `row` in `images` and predicted `response` of each image, the strongest first."
     images, columns = as_images(images), target_columns(model.run.voxels, target)
-    starts = range(0, max(len(images), 1), 1024)  # so that memory does not grow with images x voxels
-    responses = np.concatenate([_mean_response(model.predict(images[s : s + 1024]), columns) for s in starts])
+    responses = model.gathered(  # a batch at a time, so that memory does not grow with images x voxels
+        lambda maps: model.from_maps(maps)[:, columns].nanmean(dim=1), model.maps(images, features), np.empty(0, "f")
+    )
     table = pd.DataFrame({"image": images.short_names, "response": responses})
     table = table.reset_index(names="row").sort_values("response", ascending=False, kind="stable", ignore_index=True)
     return table.assign(rank=table.index + 1)[["rank", "image", "row", "response"]]
 
-# %% ../../nbs/5_analysis/70_experiments.ipynb #c12
+# %% ../../nbs/5_analysis/70_experiments.ipynb #58e53192
 class Contrast(NamedTuple):
     "Tables of the `first` and `second` means, their `difference`, Cohen's `d`, Welch's `t`, its `p`, and FDR's `q`."
 
@@ -65,12 +66,16 @@ def _compare(first: Responses, second: Responses) -> pd.DataFrame:
     return table.assign(d=table.difference / (np.hypot(*spreads) / 2**0.5), t=test.statistic, p=test.pvalue)
 
 
-def contrast_images(model: Model, first: Any, second: Any) -> Contrast:
+def contrast_images(
+    model: Model, first: Any, second: Any, features: Any = None, second_features: Any = None
+) -> Contrast:
     "How much more each voxel, and each ROI, responds to the images in `first` than to those in `second`."
     sets, voxels = [as_images(first), as_images(second)], model.run.voxels
     if min(map(len, sets)) < 2:
         raise ValueError(f"A contrast needs two or more images in each set, got {len(sets[0])} and {len(sets[1])}")
-    predictions = [model.predict(images) for images in sets]
+    if (features is None) != (second_features is None):
+        raise ValueError("Give the first set's features as --features, and the second's as --second-features")
+    predictions = [model.predict(images, own) for images, own in zip(sets, (features, second_features))]
     by_voxel = voxels[["voxel", "roi"]].join(_compare(*predictions))
     once = by_voxel.drop_duplicates("voxel")
     by_voxel["q"] = by_voxel.voxel.map(dict(zip(once.voxel, fdr(once.p))))

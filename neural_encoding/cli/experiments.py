@@ -6,13 +6,13 @@
 __all__ = ['Roi', 'Voxel', 'Seed', 'TableFile', 'algonauts', 'Download', 'rank', 'contrast', 'fields', 'attribute', 'synthesise',
            'write', 'score']
 
-# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #f0601c75
+# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #15f624b2
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .console import Device, Overwrite, app, print_table, require_suffix
+from .console import Device, Features, Overwrite, app, parse_features, print_table, require_suffix
 from .models import ImageFolder, RunFolder
 from ..files import atomic_path, require_free, write_array
 
@@ -38,7 +38,7 @@ def _picture_beside(out: Path, suffix: str, overwrite: bool) -> Path:
         require_free(path, overwrite)
     return path
 
-# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #29119d4c
+# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #92f5ecad
 @app.command(rich_help_panel=_PANEL)
 def rank(
     run: RunFolder,
@@ -46,6 +46,7 @@ def rank(
     out: TableFile,
     roi: Roi = None,
     voxel: Voxel = None,
+    features: Features = None,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -59,7 +60,7 @@ def rank(
 
     (target, name), picture = _target(roi, voxel), _picture_beside(out, ".csv", overwrite)
     pictures, model = images_at(images), Model.load(run, device)
-    ranking = rank_images(model, pictures, target)
+    ranking = rank_images(model, pictures, target, parse_features(features))
     write_table(ranking, out, overwrite)
     save_figure(plot_ranking(ranking, pictures, f"Best and worst for {name}", model.run.simulated), picture, overwrite)
     print_table(ranking.head(10).drop(columns="row"), f"Predicted responses of {name}", model.run.simulated)
@@ -72,6 +73,8 @@ def contrast(
     first: Annotated[Path, typer.Argument(help="A folder of images.")],
     second: Annotated[Path, typer.Argument(help="The folder to compare it with.")],
     out: Annotated[Path, typer.Option(help="The .csv file to write, with a row per voxel.")],
+    features: Features = None,
+    second_features: Annotated[list[str] | None, typer.Option(metavar="NAME=FILE", help="The second folder's.")] = None,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -82,7 +85,8 @@ def contrast(
 
     require_suffix(out, ".csv")
     require_free(out, overwrite)
-    by_voxel, by_roi = contrast_images(model := Model.load(run, device), first, second)
+    model, own = Model.load(run, device), map(parse_features, (features, second_features))
+    by_voxel, by_roi = contrast_images(model, first, second, *own)
     write_table(by_voxel, out, overwrite)
     print_table(by_roi, f"Predicted responses to {first} less those to {second}", model.run.simulated)
     print(f"Saved {out}")

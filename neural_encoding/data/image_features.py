@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['read_image_table', 'read_features', 'rows_for', 'features_of']
 
-# %% ../../nbs/1_data/46_image_features.ipynb #7802590c
+# %% ../../nbs/1_data/46_image_features.ipynb #46d9a7a8
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,18 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from .formats.arrays import read_npy
+from .formats.containers import open_container
 from .formats.names import match_names
 from .formats.tables import read_table, with_numbers
 from .formats.variables import read_variable
 from .images import Images
 from .trials import Rows
+from ..progress import say, warn
 
-# %% ../../nbs/1_data/46_image_features.ipynb #c531f29f
+# %% ../../nbs/1_data/46_image_features.ipynb #b7eef9f6
+_NAMING = re.compile(r"(image|img|picture|stim|stimulus|file|nsd|coco|73k)[ _-]?(id|name|number)?s?|names?")
+
+
 def _called(source: Any) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else "the features"
 
@@ -34,14 +40,34 @@ def read_image_table(source: Any) -> pd.DataFrame:
         text = read_table(source, ["image"]).drop(columns="unnamed: 0", errors="ignore")
         source = with_numbers(source, text, ["image"])
     table = pd.DataFrame(source).rename(columns=lambda name: str(name).strip().lower())
+    for name in (name for name, cells in table.items() if len(cells) and np.ndim(cells.iloc[0])):
+        raise ValueError(f"The column {name!r} of the features holds arrays; give each number a column, with np.stack")
     if table.columns.has_duplicates:
         raise ValueError(f"Two columns of the features are called {table.columns[table.columns.duplicated()][0]}")
-    table = table.set_index("image") if "image" in table else table
-    if table.index.name == "image" or not pd.api.types.is_numeric_dtype(table.index):
+    if naming := ["image"] * ("image" in table) or list(filter(_NAMING.fullmatch, table)):
+        table = table.set_index(naming[0])
+    if _NAMING.fullmatch(str(table.index.name).strip().lower()) or not pd.api.types.is_numeric_dtype(table.index):
         return table.set_axis(table.index.astype(str).rename("image"))
     if not table.index.is_monotonic_increasing:
         raise ValueError("The rows of the features are shuffled and have no names; add a column `image`")
     return table
+
+
+def _read_container(path: Path) -> pd.DataFrame | NDArray[Any]:
+    with open_container(path) as entries:
+        naming = [name for name, entry in entries.items() if _NAMING.fullmatch(name.lower()) and entry.n_axes < 2]
+        others = [name for name, entry in entries.items() if entry.kind == "numbers" and entry.n_axes > 1]
+        if len(others) > 1 and "features" not in others:
+            raise ValueError(f"it holds {', '.join(others[:12])}; call the one to use `features`")
+        if naming and entries[naming[0]].kind == "other":
+            raise ValueError(f"its {naming[0]} is a pickle, which is not read; save np.array(names, dtype=str)")
+        names = entries[naming[0]].read().ravel() if naming else None
+    values = read_variable(path, ["features"], or_only=True)
+    if names is None:
+        return values
+    if values.ndim > 2 or len(values) != len(names):
+        raise ValueError(f"{path} names {len(names)} images, so it needs a vector for each, not {values.shape}")
+    return pd.DataFrame(values, pd.Index(names, name="image"))
 
 
 def read_features(source: Any) -> pd.DataFrame | NDArray[Any]:
@@ -51,7 +77,7 @@ def read_features(source: Any) -> pd.DataFrame | NDArray[Any]:
             raise FileNotFoundError(f"There is no file of features called {source}; a timm name goes in ne.Network")
         if path.suffix.lower() not in (".npy", ".npz", ".mat", ".h5", ".hdf5"):
             return read_image_table(path)
-        source = read_npy(path) if path.suffix.lower() == ".npy" else read_variable(path, ["features"], or_only=True)
+        source = read_npy(path) if path.suffix.lower() == ".npy" else _read_container(path)
     if isinstance(source, pd.DataFrame | pd.Series):
         return read_image_table(source)
     if hasattr(source, "detach"):
@@ -62,13 +88,21 @@ def read_features(source: Any) -> pd.DataFrame | NDArray[Any]:
     values = np.ma.filled(values.astype(np.result_type(values, np.float32), copy=False), np.nan)
     return values[..., None] if values.ndim in (1, 3) else values
 
-# %% ../../nbs/1_data/46_image_features.ipynb #c01ddd90
+# %% ../../nbs/1_data/46_image_features.ipynb #5a266e09
 def rows_for(images: Images, labels: pd.Index, source: Any) -> Rows:
     "The row of each of `images` among distinct `labels`, which are their names if the index is called `image`."
+    if not labels.equals(pd.RangeIndex(len(labels))) and len(
+        match_names(images.short_names, labels.astype(str))
+    ) == len(images):
+        labels = labels.astype(str).rename("image") if images.are_named else labels  # numbers that count no rows
     if not (labels.name == "image" and (images.are_named or set(labels) == set(images.short_names))):
         if len(labels) != len(images):
             hint = "; to pair them by name, give the images as files or as data.images" * (labels.name == "image")
             raise ValueError(f"There are {len(images)} images but {len(labels)} rows in {_called(source)}{hint}")
+        if labels.name == "image":
+            warn(f"These images have no names, so the rows of {_called(source)} are taken in their order")
+        elif images.are_named and isinstance(source, str | os.PathLike):
+            say(f"Taking the rows of {source} to be {', '.join(images.short_names[:3])} ...")
         return np.arange(len(images))
     meant = {image: label for label, image in match_names(labels, images.short_names).items()}
     meant |= {name: name for name in labels.intersection(images.short_names)}

@@ -42,7 +42,7 @@ def layers_of(backbone: Backbone, names: Sequence[str]) -> list[str]:
     backbone.require_layers(layers)
     return layers
 
-# %% ../../nbs/4_features/04_network.ipynb #3aaa5d70
+# %% ../../nbs/4_features/04_network.ipynb #d22f4662
 class Network(ImageSpace):
     "The layers of a network."
 
@@ -58,7 +58,9 @@ class Network(ImageSpace):
     "Train the last stage too."
 
     def build(self) -> None:
-        self.network = network = self._network().to(self.device)
+        record = self.layout.get("record")
+        network = Backbone.rebuild(record, self.frame) if record else self._made(self.frame)
+        self.network = network.to(self.device)
         self.layout |= {"record": network.record, "frame": network.frame}
         self.net = self.core = Core(network, self.tune)
         self.dtype = choose_dtype(
@@ -75,6 +77,8 @@ class Network(ImageSpace):
     def open(self, stimuli: Stimuli, training: Training | None = None) -> None:
         if self.tune and not training:
             raise ValueError("tune needs a readout that is trained, such as flexible fields; this one is solved")
+        if isinstance(self.backbone, nn.Module) and not self.pretrained:
+            raise ValueError("pretrained=False is for a timm name. For an untrained control, give a new module")
         super().open(stimuli, training)
         last, order = self.network.stages[-1], list(self.network.shapes)
         if self.tune and not self.core.is_tuned:
@@ -111,26 +115,20 @@ class Network(ImageSpace):
 
     def sources(self, images: Images | None = None) -> dict[str, str]:
         if isinstance(self.backbone, nn.Module):
-            return (
-                {"backbone": Backbone(self.backbone, True, frame_for(images, self.image_size)).digest()}
-                if images
-                else {}
-            )
+            return {"backbone": self._made(frame_for(images, self.image_size)).digest()} if images else {}
         return {"backbone": source_digest(self.backbone)} if self.backbone.lower().startswith("local-dir:") else {}
 
     def fetch(self) -> str:
         return pretrained_digest(self.backbone) if self.pretrained and isinstance(self.backbone, str) else ""
 
-    def _network(self) -> Backbone:
-        if self.layout.get("record"):
-            return Backbone.rebuild(self.layout["record"], self.frame)
+    def _made(self, frame: tuple[int, int]) -> Backbone:
         try:
-            return Backbone(self.backbone, self.pretrained, self.frame)
+            return Backbone(self.backbone, self.pretrained, frame)
         except ValueError:
-            if len(set(self.frame)) == 1 or not isinstance(self.backbone, str):
+            if len(set(frame)) == 1:
                 raise
-        network = Backbone(self.backbone, self.pretrained, min(self.frame))
-        warn(f"{self.backbone} takes only squares, so the images are squeezed to one")
+        network = Backbone(self.backbone, self.pretrained, min(frame))
+        warn(f"{network.architecture} takes only squares, so the images are squeezed to one")
         return network
 
     @torch.no_grad()

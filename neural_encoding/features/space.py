@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Space', 'frame_for', 'ImageSpace']
 
-# %% ../../nbs/4_features/03_space.ipynb #e1bd4ced
+# %% ../../nbs/4_features/03_space.ipynb #466cecee
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import field
 from math import prod
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..data.images import Images
 from ..data.trials import Rows
-from .cache import pixel_batches
+from .cache import pixel_batches, require_finite
 from ..memory import reusing_memory
 from ..nets.extraction import Tap
 from ..nets.grid import Shape, pooled, pooled_shape
@@ -26,7 +26,7 @@ from ..parts import Part, Training
 from ..solvers.training import Losses
 from ..task import Stimuli
 
-# %% ../../nbs/4_features/03_space.ipynb #e7deb71b
+# %% ../../nbs/4_features/03_space.ipynb #abf5eaa7
 class Space(Part):
     "Any source of features."
 
@@ -67,6 +67,7 @@ class Space(Part):
         "Compute `taps` for all the stimuli, to be read many times."
         batches = [self.maps(inputs, taps) for inputs in self.inputs(self.stimuli.images, given)]
         self._stored |= {tap: torch.cat(parts) for tap, parts in zip(taps, zip(*batches))}
+        require_finite([self._stored[tap] for tap in taps], taps, self.stimuli.images.short_names)
 
     def read(self, rows: Rows, taps: Sequence[Tap]) -> list[Tensor]:
         "The features of some of the stimuli."

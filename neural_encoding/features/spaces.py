@@ -25,7 +25,7 @@ from ..nets.grid import Shape
 from ..parts import Part, Training
 from ..solvers.training import Losses
 
-# %% ../../nbs/4_features/13_spaces.ipynb #2a297782
+# %% ../../nbs/4_features/13_spaces.ipynb #2cdd4742
 def as_spaces(features: Any) -> dict[str, Any]:
     "One space, or several by name. A module or a dict of settings is a `Network`; an array, table or file a `Table`."
 
@@ -38,7 +38,7 @@ def as_spaces(features: Any) -> dict[str, Any]:
             return Network(given)
         if isinstance(given, str | os.PathLike | list) or hasattr(given, "shape"):
             return Table(given)
-        raise TypeError(f"Features must be a space, a module, an array, a table or a file, not {given!r:.80}")
+        raise ValueError(f"Features must be a space, a module, an array, a table or a file, not {given!r:.80}")
 
     if isinstance(features, list | tuple):
         raise TypeError('Give each of several feature spaces a name, as in {"mine": array, "cnn": network}')

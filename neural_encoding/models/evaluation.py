@@ -24,7 +24,7 @@ from .model import Model
 from .posing import marks
 from .run import Run, score_table
 
-# %% ../../nbs/4_models/54_evaluation.ipynb #fd7bebd7
+# %% ../../nbs/4_models/54_evaluation.ipynb #b8d20c13
 def _has_responses_of(run: Run, data: Dataset, columns: pd.Series) -> bool:
     rows = pd.Index(data.stimuli.image.astype(str)).get_indexer(run.stimuli.image.astype(str))
     ours, theirs = run.responses[rows >= 0], data.responses[np.ix_(rows[rows >= 0], columns)]
@@ -68,5 +68,5 @@ def evaluate(
             "This may be another recording than the model's: it lacks the run's responses to the run's test images. "
             "If these are new measurements of the same voxels, in the same order, pass same_voxels=True"
         )
-    predictions = model.predict(images, _features_of_test_images(model, data, features or {}))
+    predictions = model.predict(images, _features_of_test_images(model, data, model.named(features)))
     return score_table(voxels, data.responses[np.ix_(data.test, voxels.place)], predictions)

@@ -28,7 +28,7 @@ from .posing import Units
 from .run import Run
 from ..nets.extraction import Tap
 
-# %% ../../nbs/4_models/52_fitted.ipynb #5e4a91c4
+# %% ../../nbs/4_models/52_fitted.ipynb #e19dc75a
 class Fitted:
     "Feature spaces, a readout and units, with their `run`."
 
@@ -61,12 +61,12 @@ class Fitted:
 
         A model that was fitted on features of yours takes these images' in `features`, by name.
         """
-        return self.gathered(self._respond, self.maps(images, features), self.run.predictions[:0])
+        return self.gathered(self.from_maps, self.maps(images, features), self.run.predictions[:0])
 
     @true_float32()
     def respond(self, pixels: Tensor) -> Tensor:
         "Like `predict`, from `(n_images, height, width, 3)` pixels from 0 to 1, and differentiable."
-        return self._respond(self._maps_of(pixels))
+        return self.from_maps(self._maps_of(pixels))
 
     def mean_response(self, columns: Rows) -> Callable[[Tensor], Tensor]:
         "A function like `respond`, for the mean of the measured voxels among `columns`."
@@ -129,11 +129,15 @@ class Fitted:
 
     def maps(self, images: Any, features: Any = None, taps: Sequence[Tap] | None = None) -> Iterable[list[Tensor]]:
         "Batches of the maps that the readout takes, or of other `taps`."
-        if features is not None and not isinstance(features, Mapping):
-            tables = [name for name, space in self.spaces.by_name.items() if isinstance(space, Table)]
-            features = {tables[0] if len(tables) == 1 else "features": features}
         images = as_images(images)
-        return self.spaces.of_images(images, taps or self.readout.taps, features or {}) if len(images) else []
+        return self.spaces.of_images(images, taps or self.readout.taps, self.named(features)) if len(images) else []
+
+    def named(self, features: Any) -> dict[str, Any]:
+        "`features` by the names of their spaces. Those of a model's only table need no name."
+        if features is None or isinstance(features, Mapping):
+            return dict(features or {})
+        tables = [name for name, space in self.spaces.by_name.items() if isinstance(space, Table)]
+        return {tables[0] if len(tables) == 1 else "features": features}
 
     @torch.no_grad()
     @reusing_memory()
@@ -145,7 +149,8 @@ class Fitted:
         found = [function(maps).cpu().numpy() for maps in batches]
         return np.concatenate(found) if found else empty
 
-    def _respond(self, maps: list[Tensor]) -> Tensor:
+    def from_maps(self, maps: list[Tensor]) -> Tensor:
+        "The responses to one batch of `maps`."
         return self.units(self.readout.predict(maps))
 
     def _maps_of(self, pixels: Tensor) -> list[Tensor]:

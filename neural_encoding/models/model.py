@@ -49,7 +49,7 @@ def _facts(spaces: Spaces, readout: Part) -> dict[str, Any]:
     caveats = {key: value for facts in each.values() for key, value in facts.items() if key.startswith("captioner_")}
     return (next(iter(each.values())) if len(each) == 1 else {"spaces": each} | caveats) | readout.facts
 
-# %% ../../nbs/4_models/53_model.ipynb #2e9f3d93
+# %% ../../nbs/4_models/53_model.ipynb #f2972038
 class Model(Fitted):
     "An encoding model. After `fit` or `load`, `run` holds its results on the test images."
 
@@ -94,7 +94,7 @@ class Model(Fitted):
         "The fitted model in a run folder. `features` gives any modules of your own, by the names of their spaces."
         model = cls.__new__(cls)
         model.device = choose_device(device)
-        model._read(run, features or {})
+        model._read(run, {} if features is None else features)
         model._given, model._readout = model.spaces.by_name, model.readout
         return model
 
@@ -136,7 +136,7 @@ class Model(Fitted):
                 space.assess(data.captions)
             readout.assess(spaces, data.test, units.standardised(torch.from_numpy(data.responses[data.test])))
         stored = (spaces.read(rows, readout.taps) for rows in batches_of(data.test))
-        predictions = self.gathered(self._respond, stored, data.responses[:0])
+        predictions = self.gathered(self.from_maps, stored, data.responses[:0])
         if earlier := len(parts) == 1 and getattr(parts[0], "earlier", None):
             config = config | {"settings": config["settings"] | earlier.settings}
         facts = _facts(spaces, readout) | {"artefacts": artefacts, "device": str(self.device)}

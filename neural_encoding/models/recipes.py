@@ -35,7 +35,7 @@ from ..readouts.mix import Mix
 from ..readouts.readout import Readout
 from ..readouts.regression import LayerRidge, Sparse
 
-# %% ../../nbs/4_models/46_recipes.ipynb #60247f96
+# %% ../../nbs/4_models/46_recipes.ipynb #c14fe59c
 Named = BeforeValidator(lambda given: given if given is None or isinstance(given, Mapping) else {"features": given})
 
 
@@ -59,8 +59,8 @@ def _own_spaces(values: dict[str, Any], others: dict[str, Space]) -> dict[str, S
 def _on_any_features(readout: type[Readout], values: dict[str, Any]) -> Parts:
     if values["backbone"] is not None:
         return _own_spaces(values, {"backbone": make(Network, values)}), make(readout, values)
-    for name in ("layers", "image_size"):
-        if values[name] is not None:
+    for name, default in Network().settings().items():
+        if name != "backbone" and values[name] != default:
             raise ValueError(f"{name} is a setting of the backbone, and none is named. A Network takes its own")
     return _own_spaces(values, {}), make(readout, values)
 
@@ -85,7 +85,7 @@ def _atten_rf(values: dict[str, Any]) -> Parts:
         raise ValueError("multitask and earlier_layers need receptive_field")
     return spaces, LayerRidge(reduce="mean")
 
-# %% ../../nbs/4_models/46_recipes.ipynb #7479b9f0
+# %% ../../nbs/4_models/46_recipes.ipynb #6027d370
 DEFAULT_MEMBERS = (
     "rf-ridge:resnet50.tv_in1k",
     "rf-ridge:resnet50.tv_in1k:layers=layer2.1+layer3.0+layer3.2",
@@ -129,6 +129,8 @@ def parse_member(member: str | dict[str, Any]) -> tuple[str, dict[str, Any]]:
 def _stack(values: dict[str, Any]) -> Parts:
     shared = {key: values[key] for key in _Members().settings() if values[key] is not None}
     usual = ("rf-ridge", "ridge") if "backbone" in shared else DEFAULT_MEMBERS if values["features"] is None else ()
+    for name in (key for key, value in shared.items() if value != "auto" and not (values["members"] or usual)):
+        raise ValueError(f"{name} is for a stack's members, and this one has only your features")
     spaces, readouts, seeds = dict[str, Space](), dict[str, Readout](), dict[str, int]()
     for member in values["members"] or usual:
         name, own = parse_member(member)

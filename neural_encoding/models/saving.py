@@ -28,13 +28,14 @@ from .run_folder import RunFolder, read_json, read_weights
 from ..parts import Part, part_of
 from ..solvers.training import History
 
-# %% ../../nbs/4_models/48_saving.ipynb #09dada5e
+# %% ../../nbs/4_models/48_saving.ipynb #89fff96b
 def describe_fit(name: str, settings: dict[str, Any], sources: dict[str, str], data: Dataset) -> dict[str, Any]:
     "What `config.json` says before the fit begins."
     return {
         "format": FORMAT,
         "model": name,
         "settings": settings,
+        "sources": sources,
         "data": data.meta,
         "fingerprint": digest(name, json.dumps([settings, sources], sort_keys=True), data.digest()),
         "versions": {package: version(package) for package in ("neural_encoding", "torch", "timm", "numpy")},
@@ -46,7 +47,7 @@ def run_of(config: dict[str, Any], data: Dataset, predictions: Responses, histor
     stimuli, epochs = data.stimuli.iloc[data.test].reset_index(drop=True), pd.DataFrame(history) if history else None
     return Run(config, data.voxels, stimuli, data.responses[data.test], predictions, epochs, data.arrays)
 
-# %% ../../nbs/4_models/48_saving.ipynb #7b603bb0
+# %% ../../nbs/4_models/48_saving.ipynb #ebc7e9e4
 def write_run(folder: RunFolder, run: Run, spaces: Spaces, readout: Part | None, units: Units | None) -> None:
     "Finish `folder` with a run and all that it needs to predict."
     described = {name: space.describe() for name, space in spaces.by_name.items()}
@@ -64,6 +65,8 @@ def _restore(
 ) -> tuple[Spaces, Any]:
     parts = read_json(path / "parts.json")
     spaces = Spaces({name: Part.described(one, device) for name, one in parts["features"].items()})
+    if not isinstance(given, Mapping):
+        given = {name: given for name, space in spaces.by_name.items() if "module" in space.layout}
     for name in given.keys() - spaces.by_name.keys():
         raise ValueError(f"{path} has no feature space called {name!r}, only {', '.join(spaces.by_name)}")
     for number, (name, space) in enumerate(spaces.by_name.items()):
@@ -92,7 +95,7 @@ def read_parts(path: PathLike, device: torch.device, given: Mapping[str, Any]) -
             else:
                 spaces, readout = _restore(path, weights, device, given)
     except (RuntimeError, KeyError, TypeError) as error:
-        what = f"The files in {path}" + " and the modules given" * bool(given)
+        what = f"The files in {path}" + " and the modules given" * (given != {})
         raise ValueError(f"{what} do not belong together: {str(error)[:200]}") from error
     for net in (spaces.net, *([readout.net] if readout else [])):
         net.to(device).eval().requires_grad_(False)

@@ -37,7 +37,7 @@ def make(kind: Any, values: dict[str, Any], **changes: Any) -> Any:
     "A part of this `kind`, from those of `values` that are its settings."
     return kind(**{one.name: values[one.name] for one in fields(kind) if one.name in values} | changes)
 
-# %% ../../nbs/4_models/45_settings.ipynb #ece93841
+# %% ../../nbs/4_models/45_settings.ipynb #2ee86cbb
 @dataclass
 class Recipe:
     "A named model. `kinds` are its space, its readout, and any classes of more settings, which `build` then uses."
@@ -67,6 +67,8 @@ class Recipe:
         known = self.settings_type.model_fields
         for key in values.keys() - known.keys():
             if key not in self.fixed or str(values[key]).lower() != str(self.fixed[key]).lower():
+                if key in ("features", "trial_features"):
+                    raise ValueError(f"{name} takes no {key}; ridge, rf-ridge, banded-ridge and stack do")
                 close = difflib.get_close_matches(key, known, n=1) or sorted(known)
                 raise ValueError(f"{name} has no setting {key!r}; did you mean {' or '.join(close)}?")
         given = {k: None if isinstance(v, str) and v == "None" else v for k, v in values.items() if k in known}

@@ -17,7 +17,7 @@ from ..files import PathLike
 from ..models.run import Run, read_run
 from ..progress import warn
 
-# %% ../../nbs/7_interfaces/85_report_collection.ipynb #a3d68ae9
+# %% ../../nbs/7_interfaces/85_report_collection.ipynb #a22bc3e0
 def distinct_names(paths: Sequence[Path]) -> list[str]:
     "A short name for each of some distinct `paths`."
     bare = [path.with_suffix("") if path.suffix == ".h5" else path for path in paths]
@@ -34,24 +34,43 @@ def settings_of(run: Run) -> dict[str, Any]:
     return {key: value for key, value in chosen.items() if key != "seed"}
 
 
+def _choices(run: Run) -> dict[str, Any]:
+    "`settings_of`, with each table or module of the user's known by its name alone: each subject has its own file."
+    settings = settings_of(run)
+    if not isinstance(spaces := settings.get("features"), dict):
+        return settings
+    is_own = {name: not isinstance(one, dict) or one.get("kind") == "Table" for name, one in spaces.items()}
+    return settings | {"features": {name: None if is_own[name] else one for name, one in spaces.items()}}
+
+
+def _identities(runs: dict[str, Run]) -> dict[str, dict[str, Any]]:
+    "The `_choices` of some runs of one model; with digests, where one name stands for two things in one subject."
+    choices, identities = {name: _choices(run) for name, run in runs.items()}, {}
+    for name, run in runs.items():
+        alike = [runs[other].config for other in runs if choices[other] == choices[name]]
+        cases = {(str(config["data"]), str(config.get("sources", {}))) for config in alike}
+        is_contested = len(cases) > len({subject for subject, _ in cases})
+        identities[name] = choices[name] | ({"sources": run.config.get("sources", {})} if is_contested else {})
+    return identities
+
+
 def _labels(ours: dict[str, Any], siblings: Sequence[dict[str, Any]]) -> list[str]:
     "The settings in which `ours` differ from any sibling's. A mapping, such as `features`, goes by its keys."
     differing = {key: value for key, value in ours.items() if any(one.get(key) != value for one in siblings)}
     return [f"{k}={'+'.join(v) or None if isinstance(v, dict) else v}" for k, v in differing.items()]
 
 
-def _variant_name(run: Run, others: dict[str, Run]) -> str:
+def _variant_name(model: str, ours: dict[str, Any], others: dict[str, dict[str, Any]]) -> str:
     "The model, with the settings that set it apart or, if those are many or alike, the first folder that has them."
-    ours = settings_of(run)
     siblings: dict[str, dict[str, Any]] = {}
     for name, other in others.items():
-        if other.config["model"] == run.config["model"] and settings_of(other) not in siblings.values():
-            siblings[name] = settings_of(other)
+        if other not in siblings.values():
+            siblings[name] = other
     differing = _labels(ours, everyones := list(siblings.values()))
     is_ambiguous = any(one != ours and _labels(one, everyones) == differing for one in everyones)
     if is_ambiguous or len(", ".join(differing)) > 45:
         differing = [next(name for name, settings in siblings.items() if settings == ours)]
-    return run.config["model"] + (f" ({', '.join(differing)})" if differing else "")
+    return model + (f" ({', '.join(differing)})" if differing else "")
 
 
 def _number_repeats(entries: list[Entry]) -> list[Entry]:
@@ -68,7 +87,7 @@ def _number_repeats(entries: list[Entry]) -> list[Entry]:
         numbered.append(replace(entry, model=model))
     return numbered
 
-# %% ../../nbs/7_interfaces/85_report_collection.ipynb #116831dd
+# %% ../../nbs/7_interfaces/85_report_collection.ipynb #9c5552ef
 @dataclass
 class Collection:
     "The runs of a report, and why each of its other fits has no result."
@@ -116,7 +135,11 @@ def collect(paths: Iterable[PathLike]) -> Collection:
                     raise
                 found.failures[folder.relative_to(path).as_posix()] = str(error)
     by_name = dict(zip(distinct_names(list(runs)), runs.values()))
-    named = [{_variant_name(run, by_name): run} for run in runs.values()]
+    model_of = {name: run.config["model"] for name, run in by_name.items()}
+    known = {m: _identities({n: run for n, run in by_name.items() if model_of[n] == m}) for m in {*model_of.values()}}
+    named = [
+        {_variant_name(model, known[model][name], known[model]): by_name[name]} for name, model in model_of.items()
+    ]
     entries = _number_repeats(gather([*found.entries, *named]))
     return Collection(entries, found.failures, dict(zip(runs, entries[len(found.entries) :])))
 

@@ -19,8 +19,21 @@ from ..models.recipes import recipe_of
 from ..models.settings import Settings
 from ..parts import Count
 
-# %% ../../nbs/7_interfaces/81_study_config.ipynb #c0151a6c
+# %% ../../nbs/7_interfaces/81_study_config.ipynb #d647fce3
 Names = Annotated[list[str], Field(min_length=1)]
+
+
+_OF_A_NETWORK = (
+    "backbone",
+    "layers",
+    "image_size",
+    "pretrained",
+    "precision",
+    "epochs",
+    "batch_size",
+    "captions_from",
+    "captioner",
+)
 
 
 class Variant(BaseModel):
@@ -62,6 +75,8 @@ class StudyConfig(BaseModel):
         "The shared settings that the entry's model has, under the entry's own."
         recipe = recipe_of(str(entry.model))
         shared = {key: value for key, value in self.settings.items() if key in recipe.settings_type.model_fields}
+        if "features" in (entry.model_extra or {}):  # a network of the others' must not join them unasked
+            shared = {key: value for key, value in shared.items() if key not in _OF_A_NETWORK}
         return recipe.parse(shared | (entry.model_extra or {}) | {"seed": seed}, str(entry.model))
 
     @model_validator(mode="after")
