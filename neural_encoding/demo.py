@@ -20,16 +20,16 @@ from .plots.style import save_figure
 from .progress import say
 from .report.writing import require_free_page, write_report
 
-# %% ../nbs/7_interfaces/78_demo.ipynb #722e7fd2
+# %% ../nbs/7_interfaces/78_demo.ipynb #9172cca7
 def run_demo(out: PathLike = "demo", device: str | None = None, overwrite: bool = False) -> Model:
     "Write `data.h5`, `run/`, two pictures and `index.html` into `out`. A second call reuses the fit."
-    out, data = Path(out), simulate()
+    out, data = Path(out), simulate(1000)
     if not (out / "run" / "config.json").exists():  # otherwise the fit below checks that the folder is the demo's
         for name in ("data.h5", "attention.png", "receptive_fields.png"):
             require_free(out / name, overwrite)
     require_free_page(out, overwrite)
     say(str(data))
-    settings = {"backbone": "resnet18.a1_in1k", "width": 128, "epochs": 18}
+    settings = {"backbone": "resnet18.a1_in1k", "tune": False, "width": 128, "epochs": 12, "learning_rate": 2e-3}
     model = create_model("atten-rf", settings, device).fit(data, out / "run", overwrite)
     data.save(out / "data.h5", overwrite=True)
     images, fields = list(data.images[data.test[:4]]), model.receptive_fields()
