@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_image_table', 'read_features', 'rows_for', 'features_of']
 
-# %% ../../nbs/1_data/46_image_features.ipynb #46d9a7a8
+# %% ../../nbs/1_data/46_image_features.ipynb #08270083
 import os
 import re
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from scipy import sparse
 from .formats.arrays import read_npy
 from .formats.containers import open_container
 from .formats.names import match_names
-from .formats.tables import read_table, with_numbers
+from .formats.tables import as_number, read_table, with_numbers
 from .formats.variables import read_variable
 from .images import Images
 from .trials import Rows
@@ -88,7 +88,7 @@ def read_features(source: Any) -> pd.DataFrame | NDArray[Any]:
     values = np.ma.filled(values.astype(np.result_type(values, np.float32), copy=False), np.nan)
     return values[..., None] if values.ndim in (1, 3) else values
 
-# %% ../../nbs/1_data/46_image_features.ipynb #5a266e09
+# %% ../../nbs/1_data/46_image_features.ipynb #fdcc796c
 def rows_for(images: Images, labels: pd.Index, source: Any) -> Rows:
     "The row of each of `images` among distinct `labels`, which are their names if the index is called `image`."
     if not labels.equals(pd.RangeIndex(len(labels))) and len(
@@ -120,7 +120,11 @@ def _numbers(table: pd.DataFrame, source: Any, columns: Sequence[str] | None) ->
     if (table := table[list(columns or table)].infer_objects()).columns.empty:
         raise ValueError(f"There is no column of numbers in {_called(source)}")
     for name in (name for name, dtype in table.dtypes.items() if dtype.kind not in "biuf"):
-        raise ValueError(f"The column {name!r} of {_called(source)} holds text; code it as numbers, or leave it out")
+        word = next((cell for cell in table[name].astype(str) if as_number(str(cell)) is None), "")
+        raise ValueError(
+            f"The column {name!r} of {_called(source)} holds text, such as {word!r:.40}; "
+            "code it as numbers, or leave it out"
+        )
     if table.index.name == "image" and table.index.has_duplicates:
         table = table[~table.reset_index().duplicated().to_numpy()]
         for name in table.index[table.index.duplicated()]:

@@ -113,7 +113,7 @@ def numeric_columns(path: PathLike, table: pd.DataFrame) -> pd.DataFrame:
     names = [name for name in table if is_numeric(table[name])]
     return pd.DataFrame(as_numbers(path, table[names]), table.index, names)
 
-# %% ../../../nbs/1_data/formats/01_tables.ipynb #8c4433ff
+# %% ../../../nbs/1_data/formats/01_tables.ipynb #9ae589dc
 def _typed(path: PathLike, cells: pd.Series) -> pd.Series:
     filled = cells[~cells.str.lower().isin(_MISSING)]
     if len(filled) and filled.str.fullmatch("(?i)true|false").all():
@@ -135,6 +135,16 @@ def _typed(path: PathLike, cells: pd.Series) -> pd.Series:
 def with_numbers(path: PathLike, table: pd.DataFrame, text: Sequence[str] = ()) -> pd.DataFrame:
     "A table from `read_table` with numbers as numbers, but for the columns in `text`. An empty cell among them is NaN."
     columns = {name: cells if name in text else _typed(path, cells) for name, cells in table.items()}
+    numbers = [table[name] for name, column in columns.items() if column.dtype.kind == "f"]
+    if any(cells.str.contains(",").any() for cells in numbers):  # beside decimal commas, 1.200 may be 1200
+        for cells in numbers:
+            if (
+                len(pointed := cells[cells.str.contains(r"\.")])
+                and pointed.str.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}").all()
+            ):
+                raise ValueError(
+                    f"{path} has decimal commas, and {pointed.iloc[0]}; save it without thousands separators"
+                )
     return pd.DataFrame(columns, table.index)
 
 # %% ../../../nbs/1_data/formats/01_tables.ipynb #b6422f6d
