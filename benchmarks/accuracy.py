@@ -23,6 +23,7 @@ RESNET50 = "--backbone resnet50.tv_in1k"
 FITS = {
     "ridge": "--model ridge",
     "rf-ridge": "--model rf-ridge",
+    "banded-ridge": "--model banded-ridge",
     "stack": "--model stack",
     "atten-rf": RESNET50,
     "atten-rf-float32": f"{RESNET50} --set precision=float32",

@@ -13,6 +13,7 @@ import psutil
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from threadpoolctl import threadpool_info
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:
@@ -58,3 +59,5 @@ def show(title: str, rows: list[dict[str, Any]]) -> None:
     for row in rows:
         table.add_row(*map(_text, row.values()))
     Console(width=140).print(title, table, sep="\n", markup=False, highlight=False)
+    kernels = {f"{lib['internal_api']} {lib['architecture']}" for lib in threadpool_info() if lib.get("architecture")}
+    print(f"NumPy's kernel: {', '.join(sorted(kernels)) or 'unknown'}")

@@ -146,12 +146,12 @@ def _stack(values: dict[str, Any]) -> Parts:
         seeds |= {label: settings.seed} if "seed" in own else {}
     return _own_spaces(values, spaces), Mix(readouts, seeds)
 
-# %% ../../nbs/4_models/46_recipes.ipynb #e898962d
+# %% ../../nbs/4_models/46_recipes.ipynb #5a562492
 _RESNET: dict[str, Any] = {"backbone": "resnet101.tv_in1k", "image_size": 256, "tune": True}
 _ALEXNET = {"backbone": "alexnet", "tune": False}
 _RATES: dict[str, Any] = {"batch_size": 128, "field_learning_rate": 1e-3, "backbone_learning_rate": 1e-3}
 _FLEXIBLE, _GAUSSIAN = _RATES | {"standardise": False}, {"paper": {"floor": 0}}
-_MULTILAYER = {"earlier_layers": ["all"], "tune": False, "image_size": 128, "grid": 8}
+_MULTILAYER = {"earlier_layers": ["all"], "tune": False, "image_size": 128, "grid": 8, "penalty": 3}
 _VECTORS = {"layers": None, "reduce": "grid", "max_features": None}
 
 MODELS = {

@@ -15,7 +15,7 @@ from .grid import Shape, field_penalty, pooling_matrix
 from .linear import signed_root
 from .readout import FieldReadout
 
-# %% ../../nbs/2_nets/30_atten_rf.ipynb #d57a40a7
+# %% ../../nbs/2_nets/30_atten_rf.ipynb #89903e6f
 class AttenRFHead(nn.Module):
     "Predicts `n_voxels` responses from `(n_images, *shape)` maps, and attention of `grid` x `grid` or none."
 
@@ -55,12 +55,12 @@ class AttenRFHead(nn.Module):
         return self.readout(scaled, self.attention_of(maps, attention), pooling)
 
     def losses(
-        self, maps: Tensor, attention: Tensor | None, earlier: Sequence[Tensor], targets: Tensor
+        self, maps: Tensor, attention: Tensor | None, earlier: Sequence[Tensor], targets: Tensor, penalty: float = 1
     ) -> dict[str, Tensor]:
         "The last two terms of equation 13."
         (scaled, pooling), attention = self._scaled(maps, earlier), self.attention_of(maps, attention)
         error = self.readout.squared_error(scaled, attention, pooling, targets)
-        return {"voxel_loss": error, "field_loss": field_penalty(attention, self.readout.fields)}
+        return {"voxel_loss": error, "field_loss": field_penalty(penalty * attention, self.readout.fields)}
 
     def _roots(self, earlier: Sequence[Tensor]) -> Tensor:
         on_grid = [nn.functional.adaptive_avg_pool2d(maps.permute(0, 3, 1, 2), self.grid) for maps in earlier]

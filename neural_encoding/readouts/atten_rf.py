@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AttenRF']
 
-# %% ../../nbs/4_readouts/28_atten_rf.ipynb #24511547
+# %% ../../nbs/4_readouts/28_atten_rf.ipynb #ef89247e
 from typing import ClassVar, Literal
 
 import torch
@@ -14,12 +14,13 @@ from torch import Tensor
 from ..nets.atten_rf import AttenRFHead
 from ..nets.extraction import Tap
 from ..nets.grid import field_penalty, upright
+from ..parts import Rate
 from .readout import Features, shape_of
 from .trained import Trained
 from ..solvers.training import Losses
 from ..task import Targets, batches_of
 
-# %% ../../nbs/4_readouts/28_atten_rf.ipynb #81517259
+# %% ../../nbs/4_readouts/28_atten_rf.ipynb #f18ed2aa
 class AttenRF(Trained):
     "Free receptive fields, multiplied by a captioner's attention."
 
@@ -31,6 +32,8 @@ class AttenRF(Trained):
     "False: the fields are not multiplied by the attention (the paper's w/o Atten-RF)."
     channel_attention: bool = True
     "False leaves out equation 3."
+    penalty: Rate = 1
+    "Equation 11 sees the fields this many times as large, and so keeps them smaller and smoother."
 
     def choose(self, features: Features, n_images: int) -> list[Tap]:
         attention, taps = next(iter(features.attention), None), list(features.shapes)
@@ -58,7 +61,7 @@ class AttenRF(Trained):
         return self.net(*self._named(maps))
 
     def losses(self, maps: list[Tensor], targets: Tensor) -> Losses:
-        return self.net.losses(*self._named(maps), targets)
+        return self.net.losses(*self._named(maps), targets, self.penalty)
 
     def after_step(self) -> None:
         self.net.readout.keep_alive()
@@ -68,7 +71,7 @@ class AttenRF(Trained):
         if self.stop_on == "joint":
             inputs = (self._named(features.read(rows, self.taps)) for rows in batches_of(targets.validation))
             attention = torch.cat([self.net.attention_of(maps, attention) for maps, attention, _ in inputs])
-            penalty = field_penalty(attention, self.net.readout.fields).item()
+            penalty = field_penalty(self.penalty * attention, self.net.readout.fields).item()
             scores["val_loss"] += scores.get("val_caption_loss", 0) + penalty
         return scores
 

@@ -50,14 +50,14 @@ def _largest(basis: Tensor, channel_variance: Tensor, covariance: Tensor, n_feat
     tail = variance.flatten()[order].flip(0).cumsum(dim=0).flip(0)
     return (order.argsort() < min(n_features, max(1, int((tail > 0.01 * tail[0]).sum())))).view_as(variance)
 
-# %% ../../nbs/3_solvers/37_field_ridge.ipynb #c076a517
+# %% ../../nbs/3_solvers/37_field_ridge.ipynb #b0a99e1e
 class _Cohort:
     "The search of the `voxels` that were measured on `rows`. It writes each improvement into `fit`."
 
     def __init__(self, fit: FieldFit, responses: Tensor, rows: Tensor, voxels: Tensor, groups: Tensor) -> None:
         self.fit, self.rows, self.groups, self.blocks = fit, rows, groups[rows], list[tuple[Any, ...]]()
         self.others = torch.from_numpy(np.setdiff1d(np.arange(len(responses)), rows))
-        for part in voxel_blocks(len(voxels), len(responses)):
+        for part in voxel_blocks(len(voxels), max(len(responses), 4096)):
             # Voxel by voxel in memory: each field then reads them without a copy.
             measured = responses[cells(rows, voxels[part])].T.to(fit.held_out).contiguous().T
             missing = measured.isnan()
