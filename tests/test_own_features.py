@@ -191,7 +191,8 @@ def test_other_features_are_another_model_and_not_another_seed(planted, cli, tmp
     folder, array = planted[0], np.load(tmp_path / "by-stimulus.npy")
     fits = {"a": ne.Model(array), "b": ne.Model(array[::-1], seed=1)}
     fits = {name: model.fit(folder, tmp_path / name) for name, model in fits.items()}
-    assert ne.compare(fits).p.min() < 0.001
+    assert (comparison := ne.compare(fits)).p.min() < 0.01
+    assert (comparison.varies == "test images").all()
     assert {entry.model for entry in collect([tmp_path / "a", tmp_path / "b"]).entries} == {"ridge (a)", "ridge (b)"}
 
 

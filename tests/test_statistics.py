@@ -162,7 +162,7 @@ def test_contrasts_of_images():
 
     def contrast(effect):
         sets = iter([noise(rng, np.arange(30)) + effect, 2 * noise(rng, np.arange(12))])
-        return ne.contrast_images(SimpleNamespace(run=run, predict=lambda _: next(sets)), pictures, pictures[:12])
+        return ne.contrast_images(SimpleNamespace(run=run, predict=lambda *_: next(sets)), pictures, pictures[:12])
 
     assert all(holds(table.p) for table in contrast(0))
     assert all((table.q < 0.05).mean() > 0.9 for table in contrast(3))
