@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the last commit into clean environments outside the checkout, and runs the demo in each:
+# Installs the last commit into a clean environment outside the checkout in two ways, and runs the demo after each:
 # from a wheel, without extras and with no compiler to be found; then from a git URL, with the extras.
 set -euo pipefail
 repository=$(cd "$(dirname "$0")/.." && pwd)
@@ -17,9 +17,8 @@ PATH="$scratch/plain/bin" pip install -q --no-compile dist/*.whl
 PATH="$scratch/plain/bin" neural-encoding demo --out from-wheel
 test -s from-wheel/index.html
 test -e plain/lib/*/site-packages/neural_encoding/py.typed
-rm -rf plain
 
-"$python" -m venv full
-full/bin/pip install -q --no-compile "neural_encoding[maps,sentences] @ git+file://localhost$repository"
-full/bin/neural-encoding demo --out from-git
+plain/bin/pip uninstall -q -y neural_encoding  # the libraries stay, since PyTorch takes minutes to install
+plain/bin/pip install -q --no-compile "neural_encoding[maps,sentences] @ git+file://localhost$repository"
+plain/bin/neural-encoding demo --out from-git
 test -s from-git/index.html
