@@ -31,9 +31,9 @@ def cache_limit() -> float:
         raise ValueError(f"NEURAL_ENCODING_CACHE_GB must be a number, such as 50, not {gigabytes!r}")
     return float(gigabytes) * 1e9
 
-# %% ../nbs/0_basics/05_cache.ipynb #c7
+# %% ../nbs/0_basics/05_cache.ipynb #e33f2a98
 class Entry(NamedTuple):
-    "A file of maps, whole or left by a killed process, or the folder of a fit."
+    "A file of many images' maps, whole or left by a killed process, or the folder of a fit."
 
     last_used: float
     size: int
@@ -45,7 +45,7 @@ def cache_entries() -> list[Entry]:
     "What the cache holds, the most recently used first."
     entries = []
     for path in (path for part in ("features", "fits") for path in (cache_folder() / part).glob("*")):
-        name = re.fullmatch(r"(?:\.partial-\w{8}-)?([0-9a-f]{32})(-\w{8}\.maps)?", path.name)
+        name = re.fullmatch(r"(?:\.partial-\w{8}-)?([0-9a-f]{32})((?:-[0-9a-f]{32})?-\w{8}\.maps)?", path.name)
         if name and (name[2] or any(path.glob("*.safetensors"))):
             with suppress(FileNotFoundError):  # another process may be making room
                 size = sum(file.stat().st_size for file in (path.rglob("*") if path.is_dir() else [path]))
@@ -53,10 +53,10 @@ def cache_entries() -> list[Entry]:
     return sorted(entries, reverse=True)
 
 
-def disk_room() -> int:
-    "How many bytes the cache could hold before its disk is full."
+def disk_room(keep: Collection[Path] = ()) -> int:
+    "How many bytes the cache could hold, beside the entries to `keep`, before its disk is full."
     free = shutil.disk_usage(cache_folder()).free if cache_folder().exists() else 0
-    return free + sum(entry.size for entry in cache_entries())
+    return free + sum(entry.size for entry in cache_entries() if entry.path not in keep)
 
 # %% ../nbs/0_basics/05_cache.ipynb #c9
 def make_room(needed: float, keep: Collection[Path] = (), held: Path | None = None) -> None:

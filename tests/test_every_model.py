@@ -124,7 +124,7 @@ def model(data, case):
 
 @pytest.mark.parametrize(("space", "readout"), [pair for pair in PAIRS if refusal(*pair)])
 def test_a_pair_that_cannot_work_is_refused_before_any_work(data, space, readout, monkeypatch):
-    monkeypatch.setattr(cache, "_is_whole", lambda *_: pytest.fail("features were asked for"))
+    monkeypatch.setattr(cache, "_entries", lambda *_: pytest.fail("features were asked for"))
     with pytest.raises(ValueError, match=refusal(space, readout)):
         fit_tiny(data, (space, readout))
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['layers_of', 'Network']
 
-# %% ../../nbs/4_features/04_network.ipynb #7ed471f5
+# %% ../../nbs/4_features/04_network.ipynb #1ae32e9c
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..data.images import Images
 from ..data.trials import Rows
-from .cache import cached_features, pretrained_digest
+from .cache import cached_features, count_missing, pretrained_digest
 from .space import ImageSpace, frame_for
 from ..hardware import Precision, choose_dtype, true_float32
 from ..nets.backbone import Backbone
@@ -42,7 +42,7 @@ def layers_of(backbone: Backbone, names: Sequence[str]) -> list[str]:
     backbone.require_layers(layers)
     return layers
 
-# %% ../../nbs/4_features/04_network.ipynb #d22f4662
+# %% ../../nbs/4_features/04_network.ipynb #67cb7e41
 class Network(ImageSpace):
     "The layers of a network."
 
@@ -108,6 +108,12 @@ class Network(ImageSpace):
     def store(self, taps: Sequence[Tap], given: Any = None) -> None:
         self._cached(self.stimuli.images, self._behind(taps))
 
+    def missing(self, taps: Sequence[Tap]) -> int:
+        "How many of the stimuli `store` would run the network on, for want of their maps in the cache."
+        opened = self._stored.get(self.stimuli.images, {})
+        wanted = [tap for tap in self._frozen(self._behind(taps)) if tap not in opened]
+        return count_missing(self.network, wanted, self.dtype, self.stimuli.images) if wanted else 0
+
     def read(self, rows: Rows, taps: Sequence[Tap]) -> list[Tensor]:
         sources = self._behind(taps)
         stored = self._cached(self.stimuli.images, sources)
@@ -154,9 +160,12 @@ class Network(ImageSpace):
     def _is_tuned(self, tap: Tap) -> bool:
         return self.core.is_tuned and tap.layer == self.network.stages[-1]
 
+    def _frozen(self, taps: Sequence[Tap]) -> list[Tap]:
+        return [self.core.tap if self._is_tuned(tap) else tap for tap in taps]
+
     def _cached(self, images: Images, taps: Sequence[Tap]) -> list[Any]:
         "What is frozen of each tap. Entries stay open, since tuning changes the weights that name them."
-        frozen = [self.core.tap if self._is_tuned(tap) else tap for tap in taps]
+        frozen = self._frozen(taps)
         opened: dict[Tap, Any] = self._stored.setdefault(images, {})
         if missing := [tap for tap in dict.fromkeys(frozen) if tap not in opened]:
             opened.update(zip(missing, cached_features(Extractor(self.network, missing, self.dtype), images)))
