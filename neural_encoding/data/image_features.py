@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_image_table', 'read_features', 'rows_for', 'features_of']
 
-# %% ../../nbs/1_data/46_image_features.ipynb #08270083
+# %% ../../nbs/1_data/46_image_features.ipynb #06382cb6
 import os
 import re
 from collections.abc import Sequence
@@ -21,12 +21,12 @@ from .formats.arrays import read_npy
 from .formats.containers import open_container
 from .formats.names import match_names
 from .formats.tables import as_number, read_table, with_numbers
-from .formats.variables import read_variable
+from .formats.variables import choose_variable
 from .images import Images
 from .trials import Rows
 from ..progress import say, warn
 
-# %% ../../nbs/1_data/46_image_features.ipynb #b7eef9f6
+# %% ../../nbs/1_data/46_image_features.ipynb #cd0599f9
 _NAMING = re.compile(r"(image|img|picture|stim|stimulus|file|nsd|coco|73k)[ _-]?(id|name|number)?s?|names?")
 
 
@@ -56,13 +56,11 @@ def read_image_table(source: Any) -> pd.DataFrame:
 def _read_container(path: Path) -> pd.DataFrame | NDArray[Any]:
     with open_container(path) as entries:
         naming = [name for name, entry in entries.items() if _NAMING.fullmatch(name.lower()) and entry.n_axes < 2]
-        others = [name for name, entry in entries.items() if entry.kind == "numbers" and entry.n_axes > 1]
-        if len(others) > 1 and "features" not in others:
-            raise ValueError(f"it holds {', '.join(others[:12])}; call the one to use `features`")
+        chosen = choose_variable(entries, ["features"], True, if_several="call the one to use `features`")
         if naming and entries[naming[0]].kind == "other":
             raise ValueError(f"its {naming[0]} is a pickle, which is not read; save np.array(names, dtype=str)")
         names = entries[naming[0]].read().ravel() if naming else None
-    values = read_variable(path, ["features"], or_only=True)
+        values = entries[chosen].read()
     if names is None:
         return values
     if values.ndim > 2 or len(values) != len(names):
@@ -88,14 +86,19 @@ def read_features(source: Any) -> pd.DataFrame | NDArray[Any]:
     values = np.ma.filled(values.astype(np.result_type(values, np.float32), copy=False), np.nan)
     return values[..., None] if values.ndim in (1, 3) else values
 
-# %% ../../nbs/1_data/46_image_features.ipynb #fdcc796c
+# %% ../../nbs/1_data/46_image_features.ipynb #aa347714
 def rows_for(images: Images, labels: pd.Index, source: Any) -> Rows:
     "The row of each of `images` among distinct `labels`, which are their names if the index is called `image`."
-    if not labels.equals(pd.RangeIndex(len(labels))) and len(
-        match_names(images.short_names, labels.astype(str))
-    ) == len(images):
-        labels = labels.astype(str).rename("image") if images.are_named else labels  # numbers that count no rows
-    if not (labels.name == "image" and (images.are_named or set(labels) == set(images.short_names))):
+    names, meant = labels.astype(str), dict[str, str]()
+    if labels.name == "image":
+        by_name = images.are_named or set(labels) == set(images.short_names)
+    else:  # numbers that count no rows may be names
+        by_name = images.are_named and not labels.equals(pd.RangeIndex(len(labels)))
+    if by_name:
+        meant = {image: label for label, image in match_names(names, images.short_names).items()}
+        meant |= {name: name for name in names.intersection(images.short_names)}
+    missing = [name for name in images.short_names if name not in meant]
+    if not by_name or (missing and labels.name != "image"):
         if len(labels) != len(images):
             hint = "; to pair them by name, give the images as files or as data.images" * (labels.name == "image")
             raise ValueError(f"There are {len(images)} images but {len(labels)} rows in {_called(source)}{hint}")
@@ -104,14 +107,12 @@ def rows_for(images: Images, labels: pd.Index, source: Any) -> Rows:
         elif images.are_named and isinstance(source, str | os.PathLike):
             say(f"Taking the rows of {source} to be {', '.join(images.short_names[:3])} ...")
         return np.arange(len(images))
-    meant = {image: label for label, image in match_names(labels, images.short_names).items()}
-    meant |= {name: name for name in labels.intersection(images.short_names)}
-    if missing := [name for name in images.short_names if name not in meant]:
+    if missing:
         raise ValueError(
             f"There is no row for {missing[0]} in {_called(source)} ({len(missing)} such images); "
             f"its rows have names like {labels[0] if len(labels) else 'nothing'}"
         )
-    return labels.get_indexer([meant[name] for name in images.short_names])
+    return names.get_indexer([meant[name] for name in images.short_names])
 
 
 def _numbers(table: pd.DataFrame, source: Any, columns: Sequence[str] | None) -> pd.DataFrame:

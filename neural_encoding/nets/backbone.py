@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['frame_of', 'Backbone']
 
-# %% ../../nbs/2_nets/20_backbone.ipynb #3374c7fe
+# %% ../../nbs/2_nets/20_backbone.ipynb #8e371df8
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import pairwise
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..files import digest
+from .grid import Sides, both
 from .layouts import CHANNELS_FIRST, Call, Layout, feature_info, find_layouts, first_tensor, trace
 from .own_modules import child_stages, class_name, left_alone, private_copy
 from .records import Record, read_record, record_of, tensors_digest
@@ -92,13 +93,10 @@ def _timm_stages(net: Any, calls: dict[str, Call], layouts: dict[str, Layout]) -
     is_transformer = len(layouts[listed[-1]].axes) == 3
     return listed[:: -max(1, len(listed) // 4)][3::-1] if is_transformer else listed[-4:]
 
-# %% ../../nbs/2_nets/20_backbone.ipynb #eeca6f77
-type ImageSize = int | tuple[int, int]
-
-
-def frame_of(image_size: ImageSize) -> tuple[int, int]:
+# %% ../../nbs/2_nets/20_backbone.ipynb #78a5abc7
+def frame_of(image_size: Sides) -> tuple[int, int]:
     "A side, or a height and a width, as `(height, width)`."
-    sides = image_size if isinstance(image_size, tuple | list) else (image_size, image_size)
+    sides = both(image_size)
     if len(sides) != 2 or not all(isinstance(side, Integral) and side > 0 for side in sides):
         raise ValueError(f"image_size must be a number of pixels, or (height, width); got {image_size!r}")
     return int(sides[0]), int(sides[1])
@@ -129,7 +127,7 @@ def _probes(n_images: int, frame: tuple[int, int]) -> Tensor:
     noise = torch.rand(n_images, *frame, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     return noise * torch.linspace(1, 0.2, frame[0], dtype=torch.float32)[:, None, None]
 
-# %% ../../nbs/2_nets/20_backbone.ipynb #c82b0c28
+# %% ../../nbs/2_nets/20_backbone.ipynb #2a94fb6c
 class Backbone(nn.Module):
     """A network by its name, or a copy of your own module, for images of `image_size`. It is always in eval mode.
 
@@ -145,7 +143,7 @@ class Backbone(nn.Module):
         self,
         name: str | nn.Module,
         pretrained: bool = True,
-        image_size: ImageSize = 256,
+        image_size: Sides = 256,
         *,
         _arguments: dict[str, Any] | None = None,
     ) -> None:
@@ -168,7 +166,7 @@ class Backbone(nn.Module):
             self._survey(self._first_trace())
 
     @classmethod
-    def rebuild(cls, record: Record, image_size: ImageSize) -> Backbone:
+    def rebuild(cls, record: Record, image_size: Sides) -> Backbone:
         "The backbone of a `record`, with random weights. Nothing is read or downloaded."
         name, arguments = read_record(record)
         backbone = cls(name, False, image_size, _arguments=arguments)

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/2_nets/23_grid.ipynb #2cde682e
+# %% ../../nbs/2_nets/23_grid.ipynb #a5b78d84
 type Shape = tuple[int, int, int]  # height, width, channels
 type Sides = int | tuple[int, int]  # of a square, or height and width
 
 
 def both(sides: Sides) -> tuple[int, int]:
     "The height and the width."
-    return (sides, sides) if isinstance(sides, int) else sides
+    return sides if isinstance(sides, tuple | list) else (sides, sides)
 
 
 def pooled_shape(shape: Sequence[int], grid: int | None) -> Shape:
