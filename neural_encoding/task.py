@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Split', 'Stimuli', 'Targets', 'HeldOut', 'batches_of']
 
-# %% ../nbs/4_features/01_task.ipynb #45798594
+# %% ../nbs/4_features/01_task.ipynb #3e0c67c9
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -19,7 +19,10 @@ from torch import Tensor
 
 from .data.images import Images
 from .data.trials import Mask, Rows, choose_tenth
+from .large import copied
+from .solvers.spectrum import Keep, Tensors, afresh
 from .solvers.training import Snapshot
+from .workspace import Workspace
 
 # %% ../nbs/4_features/01_task.ipynb #c851e8f6
 @dataclass(eq=False, kw_only=True)
@@ -68,19 +71,33 @@ class Stimuli(Split):
     test: pd.DataFrame  # the names and COCO ids of the test images, by their rows
     trials: pd.DataFrame
 
-# %% ../nbs/4_features/01_task.ipynb #59a03ffa
+# %% ../nbs/4_features/01_task.ipynb #ffd10b6a
 @dataclass(eq=False, kw_only=True)
 class Targets(Split):
     "All that a readout sees, beside the features."
 
     values: Tensor  # (n_images, n_voxels)
     rois: NDArray[np.str_]  # the first, for a voxel that lies in two
+    workspace: Workspace = field(default_factory=Workspace)
+    keep: Keep = afresh  # within a block: what all blocks share
+    wants_held_out: bool = False  # as a mix does, of its members
 
     def of(self, voxels: Mask) -> Self:
         "Only some `voxels`."
-        return (
-            self if voxels.all() else replace(self, values=self.values[:, torch.tensor(voxels)], rois=self.rois[voxels])
-        )
+        if voxels.all():
+            return self
+        return replace(self, values=torch.from_numpy(copied(self.values.numpy(), None, voxels)), rois=self.rois[voxels])
+
+    def apart(self, name: str) -> Self:
+        return replace(super().apart(name), workspace=self.workspace.under(name))
+
+    def by_blocks(self, name: str, work: Callable[[Self, slice], Tensors]) -> Tensors:
+        "The joined results of `work` on the targets of each block of voxels, and on its place among all."
+
+        def on_block(block: slice, keep: Keep) -> Tensors:
+            return work(replace(self, values=self.values[:, block], rois=self.rois[block], keep=keep), block)
+
+        return self.workspace.by_blocks(name, len(self.rois), on_block)
 
 
 class HeldOut(NamedTuple):

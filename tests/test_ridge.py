@@ -11,7 +11,7 @@ from sklearn.linear_model import Ridge as PlainRidge
 import neural_encoding as ne
 from neural_encoding.metrics import pcc
 from neural_encoding.nets.grid import grid_positions
-from neural_encoding.solvers.field_ridge import fit_fields
+from neural_encoding.solvers.field_ridge import field_bases, fit_fields
 from neural_encoding.solvers.field_search import search_fields
 
 FIELDS = torch.tensor([[0, 0, 9.0], [-0.25, 0.25, 0.15], [0.25, 0.25, 0.15], [0.25, -0.25, 0.15]])
@@ -100,7 +100,8 @@ def test_fields_are_chosen_without_the_images_group():
     rng, pairs = np.random.default_rng(0), np.arange(120) // 2
     maps, noise = planted_fields(rng, 60, 1)[0][pairs], torch.from_numpy(rng.normal(size=(60, 30))).float()[pairs]
     maps = (maps - maps.mean(dim=0)) / 160**0.5
-    alone, together = (fit_fields(maps, noise, grid_positions(4), FIELDS, 160, groups=g) for g in (None, pairs))
+    fields = field_bases(maps, grid_positions(4), FIELDS, 160)
+    alone, together = (fit_fields(maps, noise, fields, groups) for groups in (None, pairs))
     assert (alone.held_out - noise).square().mean() < 0.1
     assert (together.held_out - noise).square().mean() > 0.85
 
@@ -118,7 +119,7 @@ def test_field_solvers_fit_the_measured_images(solver, kind):
             fit = search_fields(pooled[:, rows], y[:count], y[count:], [0.1, 1, 10, 100])
             return (pooled[fit.field, 150:] @ fit.weight[:, :, None])[:, :, 0].T + fit.bias
         scaled = (maps - maps[rows].mean(dim=0)) / 160**0.5
-        fit = fit_fields(scaled[rows], y, grid_positions(4), FIELDS, 160)
+        fit = fit_fields(scaled[rows], y, field_bases(scaled[rows], grid_positions(4), FIELDS, 160))
         return fit.weights(scaled[150:]) + fit.intercept
 
     measured = [(~responses[:, voxel].isnan()).nonzero()[:, 0] for voxel in range(12)]

@@ -38,12 +38,12 @@ def _mean_response(predictions: Responses, columns: Rows) -> Responses:
     "Voxels that were never measured have no prediction, and are left out."
     return pd.DataFrame(predictions[:, columns]).mean(axis=1).to_numpy()
 
-# %% ../../nbs/5_analysis/70_experiments.ipynb #d07e77e6
+# %% ../../nbs/5_analysis/70_experiments.ipynb #b15af722
 def rank_images(model: Model, images: Any, target: Target = None, features: Any = None) -> pd.DataFrame:
     "The `rank`, name (`image`), `row` in `images` and predicted `response` of each image, the strongest first."
     images, columns = as_images(images), target_columns(model.run.voxels, target)
     responses = model.gathered(  # a batch at a time, so that memory does not grow with images x voxels
-        lambda maps: model.from_maps(maps)[:, columns].nanmean(dim=1), model.maps(images, features), np.empty(0, "f")
+        lambda maps: model.from_maps(maps)[:, columns].nanmean(dim=1), model.maps(images, features), [len(images)]
     )
     table = pd.DataFrame({"image": images.short_names, "response": responses})
     table = table.reset_index(names="row").sort_values("response", ascending=False, kind="stable", ignore_index=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunFolder', 'ImageFolder', 'demo', 'fit', 'predict', 'caption']
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #fa2d4665
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #2117e191
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -14,6 +14,7 @@ import typer
 from neural_encoding.cli.console import (
     Device,
     Features,
+    Memory,
     Overwrite,
     Rois,
     app,
@@ -54,7 +55,7 @@ def demo(
     _print_scores(run_demo(out, device, overwrite).run)
     print(f"Pictures: {out / 'attention.png'} and {out / 'receptive_fields.png'}\nReport: {out / 'index.html'}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #55b616aa
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #b3bebb22
 @app.command()
 def fit(
     data: Annotated[Path, typer.Argument(help="A prepared file, or a folder.")],
@@ -76,6 +77,8 @@ def fit(
     seed: Annotated[int | None, typer.Option(help="Fixes the result; 0 by default.")] = None,
     folds: Folds = None,
     device: Device = None,
+    memory: Memory = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what the fit needs, and fit nothing.")] = False,
     set_: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -85,7 +88,7 @@ def fit(
     from neural_encoding.models.recipes import recipe_of
     from neural_encoding.models.run import read_run
     from neural_encoding.progress import warn
-    from neural_encoding.study.folds import cross_validate
+    from neural_encoding.study.folds import cross_validate, forecast_folds
 
     named: dict[str, Any] = {"backbone": backbone, "captions_from": captions_from, "captioner": captioner}
     named |= {"features": parse_features(features), "trial_features": trial_features, "nuisances": nuisances}
@@ -98,11 +101,18 @@ def fit(
             warn(f"{model} has no use for {key}")
             del settings[key]
     if model == "captioner" and folds is None:
-        registry.fit(data, model, out=out, overwrite=overwrite, device=device, **settings)
+        registry.fit(
+            data, model, out=out, overwrite=overwrite, device=device, memory=memory, dry_run=dry_run, **settings
+        )
         _print_scores(read_run(out))
     else:
-        unfitted, dataset = registry.create_model(model, settings, device), dataset or load_dataset(data)
+        unfitted, dataset = registry.create_model(model, settings, device, memory), dataset or load_dataset(data)
         dataset = dataset.select_rois(rois) if rois else dataset
+        if dry_run:
+            print(forecast := forecast_folds(unfitted, dataset, folds, out))
+            if forecast.refusal:
+                raise ValueError(forecast.refusal)
+            return
         if folds is None:
             _print_scores(unfitted.fit(dataset, out, overwrite).run)
         else:

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['Folds', 'study', 'report']
 
-# %% ../../nbs/7_interfaces/73_study_commands.ipynb #c2
+# %% ../../nbs/7_interfaces/73_study_commands.ipynb #fc280a1c
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .console import Device, Overwrite, app, print_table
+from .console import Device, Memory, Overwrite, app, print_table
 
-# %% ../../nbs/7_interfaces/73_study_commands.ipynb #c4
+# %% ../../nbs/7_interfaces/73_study_commands.ipynb #03511582
 Folds = Annotated[int | None, typer.Option(help="Score on all images, by cross-validation with this many folds.")]
 
 
@@ -21,19 +21,29 @@ Folds = Annotated[int | None, typer.Option(help="Score on all images, by cross-v
 def study(
     config: Annotated[Path, typer.Argument(help="A TOML file with datasets and models.")],
     out: Annotated[Path, typer.Option(help="The study's folder. Fits that it already holds are kept.")],
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the fits, and run none.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the fits and their needs, and run none.")] = False,
     folds: Folds = None,
     jobs: Annotated[int | None, typer.Option(help="Fits at a time. By default one, or one per GPU.")] = None,
     local: Annotated[bool, typer.Option("--local", help="Run here, even if the config names Slurm.")] = False,
     device: Device = None,
+    memory: Memory = None,
+    split: Annotated[int | None, typer.Option(help="Share the voxels of each fit among this many jobs.")] = None,
 ) -> None:
     "Run a grid of fits, here or on Slurm, and write its tables and report."
     from neural_encoding.study.running import run_study
 
-    fits = run_study(config, out, dry_run=dry_run, local=local, folds=folds, jobs=jobs, device=device)
+    fits = run_study(
+        config, out, dry_run=dry_run, local=local, folds=folds, jobs=jobs, device=device, memory=memory, split=split
+    )
     counts = ", ".join(f"{number} {status}" for status, number in fits.status.value_counts().items())
     if dry_run:
-        print_table(fits[["subject", "model", "rois", "seed", "status"]], "Fits")
+        needs = {"minutes": fits.seconds / 60, "memory, GB": fits.memory, "disk, GB": fits.disk}
+        needs = {name: column for name, column in needs.items() if column.notna().any()}
+        print_table(fits[["subject", "model", "rois", "seed", "status"]].assign(**needs), "Fits")
+        for cause, names in fits[fits.error != ""].groupby("error").model:
+            print(f"{', '.join(names.unique())}: {cause}")
+        if needs:
+            print(f"In all, about {fits.seconds.sum() / 60:.1f} minutes here and {fits.disk.sum():.2g} GB of disk")
         print(f"{len(fits)} fits: {counts}")
         return
     print(f"{len(fits)} fits: {counts}\nReport: {out / 'index.html'}")

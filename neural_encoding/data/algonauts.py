@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_algonauts']
 
-# %% ../../nbs/1_data/27_algonauts.ipynb #2e400fe7
+# %% ../../nbs/1_data/27_algonauts.ipynb #f3da13f5
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,6 +24,7 @@ from .nsd import STIMULUS_TABLE, look_up_images
 from .regions import HEMISPHERES, NSD_ROIS, PAPER_ROIS, nsd_masks, on_surface, voxel_table
 from .trials import Responses
 from ..files import PathLike
+from ..large import large_array
 from ..progress import warn
 
 # %% ../../nbs/1_data/27_algonauts.ipynb #c5
@@ -54,7 +55,7 @@ def _read_voxels(folder: Path, rois: str | Iterable[str] | None) -> tuple[pd.Dat
         voxels.insert(2, "noise_ceiling", _per_column(ceilings, "_noise_ceiling.npy", n_columns)[voxels.voxel])
     return voxels, {"n_vertices": {side: mask.size for side, mask in included.items()}, "n_columns": n_columns}
 
-# %% ../../nbs/1_data/27_algonauts.ipynb #c7
+# %% ../../nbs/1_data/27_algonauts.ipynb #919ce648
 def _list_images(folder: Path, part: str) -> pd.DataFrame:
     images, pattern = folder / f"{part}_split/{part}_images", r"(?:train|test)-(\d+)_nsd-(\d+)"
     found = [(path, re.fullmatch(pattern, path.stem)) for path in image_files(images)]
@@ -67,7 +68,7 @@ def _list_images(folder: Path, part: str) -> pd.DataFrame:
 
 
 def _read_responses(folder: Path, listed: pd.DataFrame, voxels: pd.DataFrame, n_columns: dict[str, int]) -> Responses:
-    responses = np.empty((len(listed), len(voxels)), np.float32)
+    responses = large_array((len(listed), len(voxels)))
     for part, rows in listed.groupby("part"):
         for side, chosen in voxels.groupby("hemisphere"):
             values = read_npy(path := folder / f"{part}_split/{part}_fmri/{side}_{part}_fmri.npy")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNLABELLED', 'parse_stable', 'match_rois', 'Dataset']
 
-# %% ../../nbs/1_data/13_dataset.ipynb #b72104f6
+# %% ../../nbs/1_data/13_dataset.ipynb #a6a69588
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -35,6 +35,7 @@ from neural_encoding.data.trials import (
     zscore_sessions,
 )
 from ..files import PathLike, digest
+from ..large import copied
 from ..progress import warn
 
 # %% ../../nbs/1_data/13_dataset.ipynb #fc3eeb2e
@@ -187,7 +188,7 @@ def match_rois(wanted: str | Iterable[str], known: Iterable[str]) -> list[str]:
         raise ValueError(f"There is no ROI called {', '.join(map(repr, missing))}; choose from {', '.join(known)}")
     return list(dict.fromkeys(map(str, matches.values())))
 
-# %% ../../nbs/1_data/13_dataset.ipynb #6bda44b3
+# %% ../../nbs/1_data/13_dataset.ipynb #d92992d8
 @dataclass(eq=False, repr=False)
 class Dataset:
     "The images shown to one subject, and the responses to them."
@@ -265,14 +266,14 @@ class Dataset:
     def without_artefacts(self) -> tuple[Responses, int]:
         "A copy of `responses` to learn from, and how many of the training trials' values were left out of it."
         shown, is_test = self.trials.stimulus.to_numpy(), (self.stimuli.split == "test").to_numpy()
-        responses = self.responses.copy()
+        responses = copied(self.responses)
         trials = self.responses if np.array_equal(shown, np.arange(len(is_test))) else self.trial_responses
         rows, columns = find_artefacts(trials, shown, ~is_test[shown], self.trials.get("session"))
         if len(rows):
             places, sound = without_cells(trials, (rows, columns))
             means, at = summarise_repeats(sound, shown, is_test)[0], np.searchsorted(places, columns)
             # The voxel's mean stands in where no trial is left, since each pattern of gaps needs a solve of its own.
-            left, usual = means[shown[rows], at], mean_and_sd(means[~is_test])[0][at]
+            left, usual = means[shown[rows], at], mean_and_sd(copied(means, ~is_test))[0][at]
             responses[shown[rows], columns] = np.where(np.isnan(left), usual, left)
         return responses, int((~self.voxels.voxel.duplicated().to_numpy())[columns].sum())
 
@@ -281,8 +282,8 @@ class Dataset:
         columns = np.asarray(columns)
         return replace(
             self,
-            responses=self.responses[:, columns],
-            trial_responses=np.asarray(self.trial_responses[:, columns]),
+            responses=copied(self.responses, columns=columns),
+            trial_responses=copied(self.trial_responses, columns=columns),
             voxels=self.voxels.iloc[columns].reset_index(drop=True),
         )
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPACES', 'DESIGN', 'STIMULUS_TABLE', 'BRICK', 'SubjectFiles', 'look_up_images', 'read_nsd']
 
-# %% ../../nbs/1_data/25_nsd.ipynb #cdd98611
+# %% ../../nbs/1_data/25_nsd.ipynb #edacdf6e
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -37,6 +37,7 @@ from neural_encoding.data.regions import (
 )
 from .trials import Responses, Rows
 from ..files import PathLike
+from ..large import large_array
 from ..progress import say, track
 
 # %% ../../nbs/1_data/25_nsd.ipynb #c5
@@ -118,7 +119,7 @@ def _trials_per_session(sessions: list[list[Path]], shapes: Sequence[tuple[int, 
                 raise ValueError(f"{path} has shape {found}; the ROI maps and session 1 call for {(*shape, n_trials)}")
     return n_trials
 
-# %% ../../nbs/1_data/25_nsd.ipynb #6a38aaf1
+# %% ../../nbs/1_data/25_nsd.ipynb #51e35a4f
 def _read_betas(path: Path, xyz: NDArray[np.integer]) -> Responses:
     if path.suffix != ".hdf5":
         return read_voxels(path, xyz)
@@ -128,7 +129,7 @@ def _read_betas(path: Path, xyz: NDArray[np.integer]) -> Responses:
 
 
 def _read_trials(sessions: list[list[Path]], voxels: pd.DataFrame, per_session: int) -> Responses:
-    trials = np.empty((len(sessions), per_session, len(voxels)), np.float32)
+    trials = large_array((len(sessions), per_session, len(voxels)))
     if "vertex" in voxels:
         xyz, parts = np.outer(voxels.vertex, [1, 0, 0]), [voxels.hemisphere == side for side in HEMISPHERES]
     else:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['learn_coding', 'design_matrix', 'without_nuisances']
 
-# %% ../../nbs/1_data/47_regressors.ipynb #d3f0863f
+# %% ../../nbs/1_data/47_regressors.ipynb #68238465
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from .dataset import Dataset
 from .trials import summarise_repeats
+from ..large import copied
 from ..memory import voxel_blocks
 
 # %% ../../nbs/1_data/47_regressors.ipynb #f8a4ed91
@@ -59,13 +60,13 @@ def design_matrix(trials: pd.DataFrame, coding: dict[str, dict[str, Any]]) -> ND
     parts = [(_coded(_column(trials, name), c["levels"]) - c["means"]) / c["sds"] for name, c in coding.items()]
     return np.nan_to_num(np.hstack(parts), posinf=0, neginf=0)
 
-# %% ../../nbs/1_data/47_regressors.ipynb #c7cfb0c9
+# %% ../../nbs/1_data/47_regressors.ipynb #ed2c8b57
 def without_nuisances(data: Dataset, names: Sequence[str]) -> Dataset:
     "`data` less the linear effects of the columns `names` of its trials."
     shown, is_test = data.trials.stimulus.to_numpy(), (data.stimuli.split == "test").to_numpy()
     training = np.flatnonzero(~is_test[shown])
     design = design_matrix(data.trials, learn_coding(data.trials.iloc[training], names))
-    x, values = np.c_[np.ones(len(training)), design[training]], np.array(data.trial_responses)
+    x, values = np.c_[np.ones(len(training)), design[training]], copied(data.trial_responses)
     gram = x.T @ x + np.diag([0] + [1e-6] * design.shape[1])  # a set of categories sums to a constant
     for block in voxel_blocks(values.shape[1], len(values), 2**22):
         y = values[training, block].astype(float)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Selection', 'read_responses']
 
-# %% ../../nbs/1_data/28_responses.ipynb #69dc3725
+# %% ../../nbs/1_data/28_responses.ipynb #ac016611
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -24,6 +24,7 @@ from .formats.surfaces import hemisphere_in, surface_meta
 from .formats.volumes import Grid, columns_in_volume, read_voxels
 from .pairing import named_images, pair_rows
 from .regions import HEMISPHERES, in_volume, on_surface
+from ..large import concatenated, copied
 from ..progress import say, track, warn
 
 # %% ../../nbs/1_data/28_responses.ipynb #fe3d110d
@@ -71,7 +72,7 @@ def _listed(paths: Any) -> str:
     names = [str(path) for path in paths]
     return ", ".join(names if len(names) < 4 else [names[0], "...", names[-1]])
 
-# %% ../../nbs/1_data/28_responses.ipynb #82114e04
+# %% ../../nbs/1_data/28_responses.ipynb #cd4007f4
 def _joined(files: _Files, trials: pd.DataFrame) -> Recording:
     "The matrices of `files` as one, with a row for each of `trials`."
     first, source = next(iter(files.values())), _listed(files)
@@ -92,9 +93,9 @@ def _joined(files: _Files, trials: pd.DataFrame) -> Recording:
     elif len(files) == len(rows) > 1:
         rows["file"] = [str(path) for path in files]
     order = pair_rows(rows, trials, source)
-    values = np.concatenate([part.values for part in files.values()], dtype=np.float32)
+    values = concatenated([part.values for part in files.values()])
     if not np.array_equal(kept[order], np.arange(len(values))):
-        values = values[kept[order]]
+        values = copied(values, kept[order])
     images = named_images(rows, trials.image)
     used = ["its file", "file", "index", "unnamed: 0", None if images is None else images.name]
     return replace(first, values=values, trials=rows.drop(columns=used, errors="ignore").iloc[order])
@@ -126,7 +127,7 @@ def _upright(files: _Files, trials: pd.DataFrame) -> _Files:
         warn(f"{_listed(files)} has as many columns as rows, and is read as trials x voxels")
     return files
 
-# %% ../../nbs/1_data/28_responses.ipynb #d072361d
+# %% ../../nbs/1_data/28_responses.ipynb #4fc17ace
 def _as_volumes(path: Path, values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     "An array as X x Y x Z x trials."
     if values.ndim != 4 or values.shape[:3] == shape:
@@ -174,9 +175,9 @@ def _flattened(path: Path, recording: Recording, grid: Grid, selection: Selectio
     voxels = in_volume(selection.choose(prod(grid.shape), lay), grid.shape)
     inside = lay(selection.atlases[0]).reshape(grid.shape) > 0
     columns = columns_in_volume(path, recording.values, inside, selection.order).ravel()[voxels.voxel]
-    return _in_space(replace(recording, values=recording.values[:, columns]), voxels, grid)
+    return _in_space(replace(recording, values=copied(recording.values, columns=columns)), voxels, grid)
 
-# %% ../../nbs/1_data/28_responses.ipynb #23c96250
+# %% ../../nbs/1_data/28_responses.ipynb #7e92b214
 def _by_hemisphere(files: _Files, n_trials: int) -> dict[str, _Files]:
     "Empty if the files are not of hemispheres."
     stated = {path: part.meta.get("hemisphere") for path, part in files.items()}
@@ -194,7 +195,7 @@ def _by_hemisphere(files: _Files, n_trials: int) -> dict[str, _Files]:
 def _surfaces(sides: dict[str, _Files], trials: pd.DataFrame, selection: Selection) -> Recording:
     parts = {side: _joined(_upright(files, trials), trials) for side, files in sides.items()}
     meta = surface_meta({side: part.values.shape[1] for side, part in parts.items()})
-    values = np.hstack([part.values for part in parts.values()])
+    values = concatenated([part.values for part in parts.values()], axis=1)
     voxels = on_surface(pd.DataFrame({"voxel": range(values.shape[1])}), meta["n_vertices"]).drop(columns="voxel")
     for atlases in selection.atlases[: len(selection.masks)], selection.atlases[len(selection.masks) :]:
         covered = {atlas.hemisphere for atlas in atlases}
@@ -207,7 +208,7 @@ def _chosen_columns(recording: Recording, selection: Selection) -> Recording:
     voxels = selection.choose(recording.values.shape[1], partial(on_columns, recording=recording))
     known = recording.voxels.drop(columns=["roi"] if selection.labels else [], errors="ignore")
     known = known.rename(columns={"voxel": "given_voxel"}).reindex(voxels.voxel).reset_index(drop=True)
-    values = recording.values[:, voxels.voxel] if selection.atlases else recording.values
+    values = copied(recording.values, columns=voxels.voxel) if selection.atlases else recording.values
     meta = {key: value for key, value in recording.meta.items() if key != "labels"}
     return replace(recording, values=values, voxels=voxels.assign(**known), meta=meta)
 

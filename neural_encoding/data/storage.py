@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['FORMAT', 'write_dataset', 'read_dataset']
 
-# %% ../../nbs/1_data/14_storage.ipynb #e333c05c
+# %% ../../nbs/1_data/14_storage.ipynb #a38f1ac2
 import json
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -18,6 +19,7 @@ from .dataset import Dataset
 from .images import Images, decode
 from .trials import summarise_repeats, zscore_sessions
 from ..files import PathLike, atomic_path
+from ..large import LARGE, copied
 from ..progress import track, warn
 
 # %% ../../nbs/1_data/14_storage.ipynb #6699e7bd
@@ -55,26 +57,30 @@ def write_dataset(data: Dataset, path: PathLike, overwrite: bool = False) -> Non
             for row, encoded in enumerate(_checked(data.images[start : start + 64]), start):
                 stored[row] = np.frombuffer(encoded, np.uint8)
 
-# %% ../../nbs/1_data/14_storage.ipynb #a0734905
+# %% ../../nbs/1_data/14_storage.ipynb #ffa39cd8
 def _read_columns(group: h5py.Group) -> pd.DataFrame:
     columns = {name: group[str(place)] for place, name in enumerate(json.loads(group.attrs["columns"]))}
     return pd.DataFrame({name: (c.asstr() if c.dtype == object else c)[:] for name, c in columns.items()})
 
 
+def _mapped(matrix: h5py.Dataset, path: Path) -> Any:
+    offset = matrix.id.get_offset()  # None if someone has repacked the file with compression
+    return copied(matrix) if offset is None else np.memmap(path, matrix.dtype, "r", offset, matrix.shape)
+
+
 def _read(file: h5py.File, path: Path) -> Dataset:
     stimuli, voxels, trials = (_read_columns(file[name]) for name in _TABLES)
-    stored, single = file["images"], file["trial_responses"]
-    offset = single.id.get_offset()  # None if someone has repacked the file with compression
+    stored, means = file["images"], file["responses"]
     return Dataset(
         Images(lambda row: stored[row].tobytes(), [f"{name} in {path}" for name in stimuli.image]).called(
             stimuli.image
         ),
-        file["responses"][:],
+        _mapped(means, path) if means.nbytes > LARGE else means[:],
         stimuli,
         voxels,
         json.loads(file["captions"][()]),
         trials,
-        single[:] if offset is None else np.memmap(path, single.dtype, "r", offset, single.shape),
+        _mapped(file["trial_responses"], path),
         json.loads(file["meta"][()]),
         {name: array[()] for name, array in file["arrays"].items()},
     )
@@ -86,8 +92,9 @@ def _rescore_sessions(data: Dataset, path: PathLike) -> None:
     rows, columns = find_artefacts(data.trial_responses, shown, ~is_test[shown], data.trials.session)
     if len(rows):
         places, at = np.unique(columns, return_inverse=True)
-        data.trial_responses = np.array(data.trial_responses)
-        zscore_sessions(values := data.trial_responses[:, places], data.trials.session, ~is_test[shown], (rows, at))
+        data.responses, data.trial_responses = copied(data.responses), copied(data.trial_responses)
+        values = copied(data.trial_responses, columns=places)
+        zscore_sessions(values, data.trials.session, ~is_test[shown], (rows, at))
         data.trial_responses[:, places] = values
         data.responses[:, places] = summarise_repeats(values, shown, is_test)[0]
         warn(f"In {path}, artefacts had set the scale of sessions in {len(places)} voxels; these are z-scored again")

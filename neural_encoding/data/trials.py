@@ -6,7 +6,7 @@
 __all__ = ['Responses', 'Rows', 'Mask', 'Cells', 'NO_CELLS', 'trial_matrix', 'mean_and_sd', 'zscore_sessions', 'without_cells',
            'summarise_repeats', 'choose_tenth']
 
-# %% ../../nbs/1_data/12_trials.ipynb #0d722219
+# %% ../../nbs/1_data/12_trials.ipynb #7585ee43
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import csr_array, issparse
 
 from ..files import digest
+from ..large import copied, large_array
 from ..memory import voxel_blocks
 from ..progress import warn
 
@@ -26,7 +27,7 @@ Mask = NDArray[np.bool_]
 Cells = tuple[Rows, Rows]  # rows, and the column of each
 NO_CELLS: Cells = (np.empty(0, np.intp), np.empty(0, np.intp))
 
-# %% ../../nbs/1_data/12_trials.ipynb #11e600d6
+# %% ../../nbs/1_data/12_trials.ipynb #44848477
 def _as_floats(responses: Any, copy: bool) -> Responses:
     if issparse(responses):
         responses, copy = responses.toarray(), False
@@ -40,7 +41,10 @@ def _as_floats(responses: Any, copy: bool) -> Responses:
         raise ValueError(f"Responses must be real numbers, got {given.dtype}")
     if np.ma.is_masked(given):
         return np.ascontiguousarray(given.astype(np.float32).filled(np.nan))
-    return np.array(given, np.float32, order="C", copy=copy or None)
+    values = np.asarray(given)
+    if values.ndim == 2 and (copy or values.dtype != np.float32 or not values.flags.c_contiguous):
+        return copied(values)
+    return np.array(values, np.float32, copy=copy or None)
 
 
 def trial_matrix(responses: Any, n_trials: int, n_voxels: int | None = None, copy: bool = True) -> Responses:
@@ -53,7 +57,7 @@ def trial_matrix(responses: Any, n_trials: int, n_voxels: int | None = None, cop
         if n_voxels not in (None, len(values)):
             raise ValueError(f"The responses look transposed, as {len(values)} voxels, but {n_voxels} are described")
         warn(f"The responses are {len(values)} x {n_trials} for {n_trials} trials, so they are read as voxels x trials")
-        values = values.T.copy()
+        values = copied(values.T)
     if len(values) != n_trials:
         raise ValueError(f"There are {n_trials} trials but {len(values)} rows of responses")
     if any(np.isinf(values[:, block]).any() for block in voxel_blocks(values.shape[1], len(values), 2**21)):
@@ -61,16 +65,19 @@ def trial_matrix(responses: Any, n_trials: int, n_voxels: int | None = None, cop
         raise ValueError(f"The response at row {trial}, column {voxel} is infinite; use NaN for missing values")
     return values
 
-# %% ../../nbs/1_data/12_trials.ipynb #a495cbfe
+# %% ../../nbs/1_data/12_trials.ipynb #bdc4a38f
 def mean_and_sd(responses: NDArray[np.floating]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     "Each voxel's mean and s.d. over its measured rows. A constant voxel has s.d. 0; one never measured has NaN."
+    if len(blocks := voxel_blocks(responses.shape[1], len(responses), 2**22)) > 1:
+        means, sds = zip(*(mean_and_sd(responses[:, block]) for block in blocks))
+        return np.concatenate(means), np.concatenate(sds)
     measured = ~np.isnan(responses)
     counts = np.where(measured.any(axis=0), measured.sum(axis=0), np.nan)
     mean = responses.sum(axis=0, where=measured, dtype=np.float64) / counts
     deviations = responses - mean.astype(responses.dtype)
     return mean, np.sqrt(np.square(deviations, out=deviations).sum(axis=0, where=measured, dtype=np.float64) / counts)
 
-# %% ../../nbs/1_data/12_trials.ipynb #2a585a8e
+# %% ../../nbs/1_data/12_trials.ipynb #21ebea86
 def zscore_sessions(trials: Responses, sessions: ArrayLike, is_training: Mask, spared: Cells = NO_CELLS) -> None:
     "Z-score `trials` in place, each session by its training trials (by all, if it has none) less those `spared`."
     sessions = np.asarray(sessions)
@@ -79,12 +86,14 @@ def zscore_sessions(trials: Responses, sessions: ArrayLike, is_training: Mask, s
         reference = rows[is_training[rows]] if is_training[rows].any() else rows
         if len(reference) < 2:
             raise ValueError(f"Session {session} has one trial to z-score by; merge it with another session")
-        values, is_here = trials[reference], np.isin(spared[0], reference)
-        values[np.searchsorted(reference, spared[0][is_here]), spared[1][is_here]] = np.nan
-        mean, sd = mean_and_sd(values)
-        trials[rows] = (trials[rows] - mean) / np.where(sd > 0, sd, np.nan)
+        for block in voxel_blocks(trials.shape[1], len(rows), 2**22):
+            values, columns = trials[reference, block], spared[1] - block.start
+            is_here = np.isin(spared[0], reference) & (columns >= 0) & (columns < values.shape[1])
+            values[np.searchsorted(reference, spared[0][is_here]), columns[is_here]] = np.nan
+            mean, sd = mean_and_sd(values)
+            trials[rows, block] = (trials[rows, block] - mean) / np.where(sd > 0, sd, np.nan)
 
-# %% ../../nbs/1_data/12_trials.ipynb #ab3ae30a
+# %% ../../nbs/1_data/12_trials.ipynb #1b8f3c2f
 def _sum_by_image(values: NDArray[np.floating] | Mask, shown: Rows, n_images: int) -> NDArray[np.float64]:
     return csr_array((np.ones(len(shown)), (shown, np.arange(len(shown)))), (n_images, len(shown))) @ values
 
@@ -112,7 +121,7 @@ def _summarise_block(trials: Responses, shown: Rows, is_test: Mask) -> tuple[NDA
 def without_cells(trials: Responses, cells: Cells) -> tuple[Rows, Responses]:
     "The columns that hold any of `cells`, and a copy of their trials with NaN in those cells."
     columns, places = np.unique(cells[1], return_inverse=True)
-    values = np.array(trials[:, columns])
+    values = copied(trials, columns=columns)
     values[cells[0], places] = np.nan
     return columns, values
 
@@ -121,7 +130,7 @@ def summarise_repeats(trials: Responses, shown: Rows, is_test: Mask) -> tuple[Re
     "The `(n_images, n_voxels)` mean responses, and each voxel's noise ceiling (NaN without repeats)."
     if np.array_equal(shown, np.arange(len(is_test))):
         return trials, np.full(trials.shape[1], np.nan)
-    responses, ceilings = np.empty((len(is_test), trials.shape[1]), np.float32), np.empty(trials.shape[1])
+    responses, ceilings = large_array((len(is_test), trials.shape[1])), np.empty(trials.shape[1])
     for block in voxel_blocks(trials.shape[1], len(trials), 2**21):
         responses[:, block], ceilings[block] = _summarise_block(trials[:, block], shown, is_test)
     return responses, ceilings

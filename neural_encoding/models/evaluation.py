@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate']
 
-# %% ../../nbs/4_models/54_evaluation.ipynb #d9bea02b
+# %% ../../nbs/4_models/54_evaluation.ipynb #330c61a5
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,14 +20,15 @@ from ..data.image_features import read_features
 from ..features.table import Table
 from ..features.trials import Trials, trials_by_image
 from ..files import PathLike
+from ..large import copied
 from .model import Model
 from .posing import marks
 from .run import Run, score_table
 
-# %% ../../nbs/4_models/54_evaluation.ipynb #b8d20c13
+# %% ../../nbs/4_models/54_evaluation.ipynb #6e9f8d35
 def _has_responses_of(run: Run, data: Dataset, columns: pd.Series) -> bool:
     rows = pd.Index(data.stimuli.image.astype(str)).get_indexer(run.stimuli.image.astype(str))
-    ours, theirs = run.responses[rows >= 0], data.responses[np.ix_(rows[rows >= 0], columns)]
+    ours, theirs = copied(run.responses, rows >= 0), copied(data.responses, rows[rows >= 0], columns)
     if len(ours) < 10:
         return bool(len(ours)) and np.allclose(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=True)
     return bool(pd.Series(metrics.pcc(ours, theirs)).quantile(0.1) > 0.98)  # another split z-scores a little otherwise
@@ -69,4 +70,4 @@ def evaluate(
             "If these are new measurements of the same voxels, in the same order, pass same_voxels=True"
         )
     predictions = model.predict(images, _features_of_test_images(model, data, model.named(features)))
-    return score_table(voxels, data.responses[np.ix_(data.test, voxels.place)], predictions)
+    return score_table(voxels, copied(data.responses, data.test, voxels.place), predictions)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Fitted']
 
-# %% ../../nbs/4_models/52_fitted.ipynb #a419af5f
+# %% ../../nbs/4_models/52_fitted.ipynb #9b50d009
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -23,12 +23,13 @@ from ..features.captioning import Attention
 from ..features.spaces import Spaces
 from ..features.table import Table
 from ..hardware import true_float32
+from ..large import large_array
 from ..memory import reusing_memory
 from .posing import Units
 from .run import Run
 from ..nets.extraction import Tap
 
-# %% ../../nbs/4_models/52_fitted.ipynb #e19dc75a
+# %% ../../nbs/4_models/52_fitted.ipynb #d3831bdc
 class Fitted:
     "Feature spaces, a readout and units, with their `run`."
 
@@ -61,7 +62,8 @@ class Fitted:
 
         A model that was fitted on features of yours takes these images' in `features`, by name.
         """
-        return self.gathered(self.from_maps, self.maps(images, features), self.run.predictions[:0])
+        images = as_images(images)
+        return self.gathered(self.from_maps, self.maps(images, features), (len(images), len(self.units.columns)))
 
     @true_float32()
     def respond(self, pixels: Tensor) -> Tensor:
@@ -81,10 +83,11 @@ class Fitted:
     def features(self, images: Any, features: Any = None) -> Responses:
         "The spatial mean of each layer that the readout reads, side by side: `(n_images, n_channels)`."
         taps = list(dict.fromkeys(tap for tap in self.readout.taps if tap.layer != ATTENTION))
+        images, shapes = as_images(images), self.spaces.shapes
         return self.gathered(
             lambda maps: torch.cat([layer.float().mean(dim=(1, 2)) for layer in maps], dim=1),
             self.maps(images, features, taps),
-            np.empty((0, 0), np.float32),
+            (len(images), sum(shapes[tap._replace(grid=None)][2] for tap in taps)),
         )
 
     @property
@@ -143,11 +146,14 @@ class Fitted:
     @reusing_memory()
     @true_float32()
     def gathered(
-        self, function: Callable[[list[Tensor]], Tensor], batches: Iterable[list[Tensor]], empty: Responses
+        self, function: Callable[[list[Tensor]], Tensor], batches: Iterable[list[Tensor]], shape: Sequence[int]
     ) -> Responses:
-        "`function` of all the `batches` of maps, as one array."
-        found = [function(maps).cpu().numpy() for maps in batches]
-        return np.concatenate(found) if found else empty
+        "`function` of all the `batches` of maps, as one array of this `shape`."
+        gathered, start = large_array(shape), 0
+        for maps in batches:
+            gathered[start : start + len(maps[0])] = function(maps).cpu().numpy()
+            start += len(maps[0])
+        return gathered
 
     def from_maps(self, maps: list[Tensor]) -> Tensor:
         "The responses to one batch of `maps`."

@@ -5,32 +5,40 @@
 # %% auto #0
 __all__ = ['as_readout', 'Model']
 
-# %% ../../nbs/4_models/53_model.ipynb #bb144fca
+# %% ../../nbs/4_models/53_model.ipynb #ce22b17c
+import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
 
+from ..cache import cache_folder, disk_room
 from ..data.dataset import Dataset
 from ..data.folder import open_dataset
 from ..data.images import Images
 from ..data.regressors import without_nuisances
 from ..features.spaces import Spaces, as_spaces
-from ..files import PathLike
+from ..files import PathLike, locked
 from ..hardware import choose_device, repeatable
+from ..large import copied
+from ..memory import memory_limit
 from .earlier_captioner import fresh
 from .fitted import Fitted
-from .posing import Units, require_size, stimuli_of, targets_of
+from .needs import Forecast, fit_seconds, require_room, within
+from .posing import Units, outline_of, require_size, stimuli_of, targets_of
 from .run import FORMAT, read_run
 from .run_folder import RunFolder, claim
 from .saving import describe_fit, read_parts, run_of, write_run
 from .settings import Settings
-from ..parts import Part, as_json
+from ..parts import Part, Training, as_json
 from ..progress import say, warn
+from ..readouts.needs import Job, Needs
 from ..task import batches_of
+from ..workspace import ShareDone, Workspace, passing_folder
 
 # %% ../../nbs/4_models/53_model.ipynb #cbf923dd
 def as_readout(readout: Any) -> Any:
@@ -49,7 +57,14 @@ def _facts(spaces: Spaces, readout: Part) -> dict[str, Any]:
     caveats = {key: value for facts in each.values() for key, value in facts.items() if key.startswith("captioner_")}
     return (next(iter(each.values())) if len(each) == 1 else {"spaces": each} | caveats) | readout.facts
 
-# %% ../../nbs/4_models/53_model.ipynb #f2972038
+# %% ../../nbs/4_models/53_model.ipynb #70766b50
+def _free_disk(out: PathLike | None) -> float:
+    "The bytes free for a run folder or, if that is more, for the cache, which can drop what it holds."
+    places = [cache_folder().resolve(), Path(out or cache_folder()).resolve()]
+    existing = [next(folder for folder in [place, *place.parents] if folder.exists()) for place in places]
+    return max(disk_room(), *(shutil.disk_usage(folder).free for folder in existing))
+
+
 class Model(Fitted):
     "An encoding model. After `fit` or `load`, `run` holds its results on the test images."
 
@@ -61,7 +76,9 @@ class Model(Fitted):
         seed: int = 0,
         nuisances: str | Sequence[str] = (),  # columns of the trials, whose effects are taken out of the responses
         device: str | torch.device | None = None,
+        memory: float | None = None,  # the GB that the process may hold during a fit; by default, all that is free
     ) -> None:
+        self.memory = memory
         self._given, self._readout, self.device = as_spaces(features), as_readout(readout), choose_device(device)
         self.name = self._readout.name or type(self._readout).__name__
         own = Settings.model_validate({"seed": seed, "nuisances": nuisances})
@@ -78,10 +95,38 @@ class Model(Fitted):
                 say(f"{out} already holds this fit")
                 return self._read(folder.path, self._given)
             with repeatable(self.device):
-                self._learn(self.as_seen(data), spaces, config, folder)
+                self._learn(self.as_seen(data), spaces, config, folder, stack)
             if folder:
                 write_run(folder, self.run, self.spaces, self.readout, self.units)
         return self
+
+    def forecast(self, data: Dataset | PathLike, out: PathLike | None = None) -> Forecast:
+        "The time, memory and disk that `fit` will need. It fits nothing, and writes nothing."
+        require_size(data := open_dataset(data))
+        data, spaces, refusal = replace(data, images=data.images.digested()), self._fresh(), ""
+        with repeatable(self.device):
+            readout, _, needs, limit = self._plan(data, spaces, None)
+            seconds = fit_seconds(spaces, readout, needs)
+        try:
+            require_room(needs, limit, _free_disk(out))
+        except ValueError as error:
+            refusal = str(error)
+        return Forecast(*seconds, needs.memory / 1e9, (needs.disk + needs.run) / 1e9, needs.run / 1e9, refusal)
+
+    def fit_share(self, data: Dataset, out: PathLike, number: int, count: int) -> None:
+        "Do one of `count` jobs' shares of the voxels, counted from 0. A later `fit` into `out` joins them."
+        data, spaces = replace(data, images=data.images.digested()), self._fresh()
+        if not self._readout.in_blocks or any(isinstance(space, Training) for space in spaces.by_name.values()):
+            say("This model is trained on all its voxels together, so one job fits it")
+            return
+        (out := Path(out)).mkdir(parents=True, exist_ok=True)
+        with locked(out / ".turn"), claim(out, self.describe(data, spaces)) as folder:
+            folder.begin()
+        with repeatable(self.device), suppress(ShareDone):
+            readout, job, needs, limit = self._plan(data := self.as_seen(data), spaces, folder)
+            require_room(needs, limit, float("inf"))
+            workspace = Workspace(folder.part("blocks").path, job.block, self.device, (number, count))
+            readout.learn(spaces, replace(targets_of(data, spaces.stimuli).targets, workspace=workspace))
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         "Write a run folder, which `load_model` opens."
@@ -93,7 +138,7 @@ class Model(Fitted):
     def load(cls, run: PathLike, device: str | None = None, features: Mapping[str, Any] | None = None) -> Self:
         "The fitted model in a run folder. `features` gives any modules of your own, by the names of their spaces."
         model = cls.__new__(cls)
-        model.device = choose_device(device)
+        model.device, model.memory = choose_device(device), None
         model._read(run, {} if features is None else features)
         model._given, model._readout = model.spaces.by_name, model.readout
         return model
@@ -118,11 +163,26 @@ class Model(Fitted):
     def _fresh(self) -> Spaces:
         return Spaces({name: fresh(space, self.device) for name, space in self._given.items()})
 
-    def _learn(self, data: Dataset, spaces: Spaces, config: dict[str, Any], folder: RunFolder | None) -> None:
+    def _plan(self, data: Dataset, spaces: Spaces, folder: RunFolder | None) -> tuple[Any, Job, Needs, float]:
+        "A fresh readout that has opened the `spaces`, its job, what that needs, and the limit on memory."
         spaces.stimuli, readout = stimuli_of(data, self.settings.seed, folder), replace(self._readout)
-        targets, units, artefacts = targets_of(data, spaces.stimuli)
-        readout.device, parts = self.device, list(spaces.by_name.values())
-        readout.plan(spaces, targets)
+        readout.device, outline = self.device, outline_of(data, spaces.stimuli)
+        readout.plan(spaces, outline)
+        limit, job = memory_limit(self.memory), Job(len(data.train), len(data.test), len(outline.rois))
+        return readout, *within(limit, spaces, readout, job), limit
+
+    def _learn(
+        self, data: Dataset, spaces: Spaces, config: dict[str, Any], folder: RunFolder | None, stack: ExitStack
+    ) -> None:
+        readout, job, needs, limit = self._plan(data, spaces, folder)
+        is_resumed = folder and folder.part("blocks").path.exists()
+        require_room(needs, limit, float("inf") if is_resumed else _free_disk(folder.path if folder else None))
+        (targets, units, artefacts), parts = targets_of(data, spaces.stimuli), list(spaces.by_name.values())
+        if job.width or is_resumed:
+            if folder:
+                folder.begin()
+            place = folder.part("blocks").path if folder else stack.enter_context(passing_folder())
+            targets.workspace = Workspace(place, job.block, self.device)
         readout.learn(spaces, targets)
         self.spaces, self.readout, self.units, readout.held_out = spaces, readout, units.to(self.device), None
         history = readout.history or (parts[0].history if len(parts) == 1 else None)
@@ -134,9 +194,9 @@ class Model(Fitted):
         if len(data.test):
             for space in parts:
                 space.assess(data.captions)
-            readout.assess(spaces, data.test, units.standardised(torch.from_numpy(data.responses[data.test])))
+            readout.assess(spaces, data.test, units.standardised(copied(data.responses, data.test)))
         stored = (spaces.read(rows, readout.taps) for rows in batches_of(data.test))
-        predictions = self.gathered(self.from_maps, stored, data.responses[:0])
+        predictions = self.gathered(self.from_maps, stored, (len(data.test), len(data.voxels)))
         if earlier := len(parts) == 1 and getattr(parts[0], "earlier", None):
             config = config | {"settings": config["settings"] | earlier.settings}
         facts = _facts(spaces, readout) | {"artefacts": artefacts, "device": str(self.device)}

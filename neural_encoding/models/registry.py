@@ -21,13 +21,13 @@ from .run import read_config
 from ..parts import as_json
 from ..progress import say
 
-# %% ../../nbs/4_models/56_registry.ipynb #6967ba14
-def create_model(name: str, settings: dict[str, Any], device: str | None = None) -> Model:
+# %% ../../nbs/4_models/56_registry.ipynb #6eceebb2
+def create_model(name: str, settings: dict[str, Any], device: str | None = None, memory: float | None = None) -> Model:
     "An unfitted model from its recipe, and settings given as values or as text."
     if name == "captioner":
         raise ValueError("A captioner predicts no responses, so it has no scores; train one with `fit` alone")
     parsed = recipe_of(name).parse(settings, name)
-    model = Model(*recipe_of(name).assemble(parsed), device=device)
+    model = Model(*recipe_of(name).assemble(parsed), device=device, memory=memory)
     model.name, model.settings = name, SimpleNamespace(**as_json(dict(parsed)))
     return model
 
@@ -51,17 +51,24 @@ def fit(
     out: PathLike | None = None,  # a run folder to save to, and to resume from
     overwrite: bool = False,
     device: str | None = None,
+    memory: float | None = None,  # the GB that the process may hold; by default, all that is free
+    dry_run: bool = False,  # fit nothing, and return the time, memory and disk that the fit would need
     **settings: Any,  # the model's, such as `features`, `backbone` or `epochs`
 ) -> Model | Any:
     "Fit the model called `model` to the training images of `data`, and score it on the test images."
     if not isinstance(data, Dataset | str | os.PathLike):
         raise TypeError("fit needs a Dataset or its path; make one with Dataset.from_arrays(images, responses)")
     if model == "captioner":
+        if dry_run or memory is not None:
+            raise ValueError(
+                "--dry-run and --memory are for models of responses; a captioner's memory goes by --batch-size"
+            )
         return fit_captioner(data, settings, out, overwrite, device)
     if model is None:
         model = default_model(data := open_dataset(data), settings)
-    unfitted, data = create_model(model, settings, device), open_dataset(data)
-    return unfitted.fit(data if rois is None else data.select_rois(rois), out, overwrite)
+    unfitted, data = create_model(model, settings, device, memory), open_dataset(data)
+    data = data if rois is None else data.select_rois(rois)
+    return unfitted.forecast(data, out) if dry_run else unfitted.fit(data, out, overwrite)
 
 
 def load_model(run: PathLike, device: str | None = None, *, features: Mapping[str, Any] | None = None) -> Model | Any:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'score_table', 'overall_name', 'roi_summary', 'Run', 'undamaged', 'config_if_run', 'read_config', 'read_run']
 
-# %% ../../nbs/4_models/42_run.ipynb #cf854bf8
+# %% ../../nbs/4_models/42_run.ipynb #2bf4b4ec
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +14,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import safetensors
 import safetensors.numpy
@@ -24,6 +23,7 @@ from .. import metrics
 from ..data.formats.tables import read_text, read_written_table
 from ..data.trials import Responses
 from ..files import PathLike
+from ..large import load_array
 
 # %% ../../nbs/4_models/42_run.ipynb #cc7b5498
 def score_table(voxels: pd.DataFrame, responses: Responses, predictions: Responses) -> pd.DataFrame:
@@ -83,7 +83,7 @@ class Run:
             sign in settings for sign in ('"pretrained": false', '"reduce": "random"')
         )
 
-# %% ../../nbs/4_models/42_run.ipynb #29a1b68f
+# %% ../../nbs/4_models/42_run.ipynb #b06be356
 FORMAT = 2
 
 
@@ -131,8 +131,8 @@ def read_run(folder: PathLike) -> Run:
         config,
         read("voxels.csv", read_written_table),
         read("stimuli.csv", read_written_table),
-        read("responses.npy", np.load),
-        read("predictions.npy", np.load),
+        read("responses.npy", load_array),
+        read("predictions.npy", load_array),
         read("history.csv", read_written_table, optional=True),
         read("arrays.safetensors", safetensors.numpy.load_file, optional=True) or {},
     )

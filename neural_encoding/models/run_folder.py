@@ -171,14 +171,18 @@ class RunFolder:
         for unfinished in (".replacement", ".parts"):
             shutil.rmtree(self.path / unfinished, ignore_errors=True)
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #04db5900
+# %% ../../nbs/4_models/43_run_folder.ipynb #992539e1
 _FORETOLD = {"history.csv": "epochs", "vocabulary.json": "max_words"}
+
+
+def _has_kept_work(path: Path) -> bool:
+    return any(any(path.glob(pattern)) for pattern in ("**/[!.]*.safetensors", ".parts/**/*.done"))
 
 
 def _contents(path: Path) -> set[str]:
     "The names of what could be lost in `path`. A fit that stopped before it kept anything has left nothing."
     old, present = config_if_run(path), {entry.name for entry in path.glob("[!.]*")}
-    is_bare = old and not old.get("finished") and not any(path.glob(".parts/**/[!.]*.safetensors"))
+    is_bare = old and not old.get("finished") and not _has_kept_work(path)
     return set() if is_bare and present == {"config.json"} else present
 
 
@@ -216,6 +220,8 @@ def claim(path: PathLike, config: dict[str, Any], overwrite: bool = False) -> It
         except KeyboardInterrupt:
             if any(path.glob("**/checkpoint.safetensors")):
                 say(f"Stopped. The same fit into {path} goes on from its last whole epoch")
+            elif any(path.glob(".parts/**/*.done")):
+                say(f"Stopped. The same fit into {path} goes on from its last whole block of voxels")
             raise
         finally:
             _sweep_partials(path)

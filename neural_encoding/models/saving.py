@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['describe_fit', 'run_of', 'write_run', 'read_parts']
 
-# %% ../../nbs/4_models/48_saving.ipynb #ffc74fab
+# %% ../../nbs/4_models/48_saving.ipynb #e5525664
 import json
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -21,6 +21,7 @@ from ..data.trials import Responses
 from ..features.captioning import Captioning
 from ..features.spaces import Spaces
 from ..files import PathLike, digest
+from ..large import copied
 from .format_1 import parts_of_format_1
 from .posing import Units
 from .run import FORMAT, Run, read_config
@@ -28,7 +29,7 @@ from .run_folder import RunFolder, read_json, read_weights
 from ..parts import Part, part_of
 from ..solvers.training import History
 
-# %% ../../nbs/4_models/48_saving.ipynb #89fff96b
+# %% ../../nbs/4_models/48_saving.ipynb #fbd4f29d
 def describe_fit(name: str, settings: dict[str, Any], sources: dict[str, str], data: Dataset) -> dict[str, Any]:
     "What `config.json` says before the fit begins."
     return {
@@ -45,7 +46,7 @@ def describe_fit(name: str, settings: dict[str, Any], sources: dict[str, str], d
 def run_of(config: dict[str, Any], data: Dataset, predictions: Responses, history: History | None) -> Run:
     "The run that made these `predictions` of the test images."
     stimuli, epochs = data.stimuli.iloc[data.test].reset_index(drop=True), pd.DataFrame(history) if history else None
-    return Run(config, data.voxels, stimuli, data.responses[data.test], predictions, epochs, data.arrays)
+    return Run(config, data.voxels, stimuli, copied(data.responses, data.test), predictions, epochs, data.arrays)
 
 # %% ../../nbs/4_models/48_saving.ipynb #ebc7e9e4
 def write_run(folder: RunFolder, run: Run, spaces: Spaces, readout: Part | None, units: Units | None) -> None:

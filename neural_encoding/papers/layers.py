@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['paper_layers', 'attribute', 'layer_contributions', 'predict_by_layer', 'layer_curves']
 
-# %% ../../nbs/8_papers/57_layers.ipynb #5bfa2c25
+# %% ../../nbs/8_papers/57_layers.ipynb #35097483
 from collections.abc import Mapping
 from math import isqrt
 from typing import Any
@@ -17,6 +17,7 @@ from scipy.optimize import nnls
 
 from .. import metrics
 from ..data.dataset import Dataset
+from ..data.images import as_images
 from ..features.cache import cached_features
 from ..hardware import choose_device, choose_dtype
 from ..metrics import Floats
@@ -90,15 +91,16 @@ def layer_contributions(
     total = table.groupby("roi").contribution.transform("sum")
     return table.assign(share=table.contribution / total.where(total > 0), simulated=bool(data.meta.get("simulated")))
 
-# %% ../../nbs/8_papers/57_layers.ipynb #f9e11f1e
+# %% ../../nbs/8_papers/57_layers.ipynb #f775b7cc
 def predict_by_layer(model: Any, images: Any) -> dict[str, Floats]:
     "The predictions from each of the layers that a sparse readout chose among."
     taps = [Tap(*tap) for tap in model.readout.layout.get("every_layer", model.readout.taps)]
     heads = getattr(model.readout.net, "every_layer", model.readout.net.heads)
+    images = as_images(images)
     found = model.gathered(
         lambda maps: torch.stack([model.units(head(layer)) for head, layer in zip(heads, maps)], dim=1),
         model.maps(images, taps=taps),
-        np.empty((0, len(taps), len(model.run.voxels))),
+        (len(images), len(taps), len(model.run.voxels)),
     )
     return dict(zip((tap.layer for tap in taps), found.swapaxes(0, 1)))
 

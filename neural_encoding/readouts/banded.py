@@ -5,21 +5,25 @@
 # %% auto #0
 __all__ = ['Banded']
 
-# %% ../../nbs/4_readouts/23_banded.ipynb #59e6933b
+# %% ../../nbs/4_readouts/23_banded.ipynb #560ded87
 from itertools import chain
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..data.trials import Rows
+from ..memory import voxel_blocks
 from ..nets.extraction import Tap
+from ..nets.linear import large_tensor
 from .linear import Reducing, heads_of, side_by_side
 from .readout import Features, label
+from .regression import Solved, in_blocks
 from ..solvers.banded_ridge import fit_banded_ridge, split_r2
 from ..task import HeldOut, Targets, batches_of
 
-# %% ../../nbs/4_readouts/23_banded.ipynb #3e1b48b5
+# %% ../../nbs/4_readouts/23_banded.ipynb #5617d715
 class Banded(Reducing):
     "Ridge on several spaces at once, with a penalty for each."
 
@@ -29,19 +33,27 @@ class Banded(Reducing):
     def fit(self, features: Features, targets: Targets) -> None:
         bands, train = self._bands(features), targets.train
         blocks = [[self.block(features, tap, targets) for tap in taps] for taps in bands.values()]
-        fit = fit_banded_ridge(list(map(side_by_side, blocks)), targets.values[train], targets.groups_of(train))
-        heads = heads_of([*chain(*blocks)], fit.weights, fit.intercept, torch.arange(len(targets.rois)))
+        spaces = list(map(side_by_side, blocks))
+
+        def solve(part: Targets) -> Solved:
+            fit = fit_banded_ridge(spaces, part.values[train], part.groups_of(train), part.keep)
+            return Solved(fit.weights, fit.intercept, HeldOut(train, fit.held_out))
+
+        found = in_blocks(solve, "bands", targets)
+        heads = heads_of([*chain(*blocks)], found["weights"].T, found["intercept"], torch.arange(len(targets.rois)))
         self.keep(list(zip(chain(*bands.values()), heads)), len(targets.rois))
-        self.held_out = HeldOut(train, fit.held_out)
+        self.held_out = HeldOut(train, found["held_out"].T) if targets.wants_held_out else None
 
     def assess(self, features: Features, rows: Rows, values: Tensor) -> None:
         bands, heads = self._bands(features), dict(zip(self.taps, self.net.heads))
-
-        def part(taps: list[Tap], batch: Rows) -> Tensor:
-            return torch.stack([heads[tap](maps) for tap, maps in zip(taps, features.read(batch, taps))]).sum(dim=0)
-
-        parts = [torch.cat([part(taps, batch).cpu() for batch in batches_of(rows)]) for taps in bands.values()]
-        self.net.explained = nn.Buffer(explained := split_r2(torch.stack(parts), values))
+        parts = large_tensor((len(bands), *values.shape), values)
+        for part, taps in zip(parts, bands.values()):
+            for places in batches_of(np.arange(len(rows))):
+                for tap, maps in zip(taps, features.read(rows[places], taps)):
+                    part[places[0] : places[-1] + 1] += heads[tap](maps).cpu()
+        blocks = voxel_blocks(values.shape[1], len(bands) * len(rows), 2**22)
+        explained = torch.cat([split_r2(parts[:, :, block], values[:, block]) for block in blocks], dim=1)
+        self.net.explained = nn.Buffer(explained)
         self.net.shares = nn.Buffer(nn.functional.normalize(explained.nan_to_num().clamp(min=0), p=1, dim=0))
         self.facts["shares"] = dict(zip(bands, self.net.shares.mean(dim=1).tolist()))
 

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['candidate_fields', 'principal_maps', 'FieldHead', 'FieldRidge']
 
-# %% ../../nbs/4_readouts/24_field_ridge.ipynb #2aac2c1b
+# %% ../../nbs/4_readouts/24_field_ridge.ipynb #b588eda6
+from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import ClassVar
 
@@ -17,15 +19,16 @@ from ..data.trials import Rows
 from ..hardware import product
 from ..nets.extraction import Tap
 from ..nets.grid import grid_positions
-from ..nets.linear import LinearHead, channel_gain, projected, signed_root
+from ..nets.linear import LinearHead, channel_gain, large_tensor, projected, signed_root
 from ..parts import Count
 from ..progress import track
 from .linear import Block, Heads, read_rows
+from .mixing import mix_in_blocks
 from .readout import Features, label, shape_of
-from .regression import solve_ridge
-from ..solvers.field_ridge import fit_fields
+from .regression import in_blocks, solve_ridge
+from ..solvers.field_ridge import field_bases, fit_fields
 from ..solvers.field_weights import FieldWeights
-from ..solvers.mixing import mix, mixed
+from ..solvers.spectrum import Tensors
 from ..task import HeldOut, Targets, batches_of
 
 # %% ../../nbs/4_readouts/24_field_ridge.ipynb #7ee7a02b
@@ -54,7 +57,7 @@ def principal_maps(features: Features, tap: Tap, rows: Rows, n_channels: int) ->
     mean = maps.mean(dim=0)
     return maps.sub_(mean), projection, mean
 
-# %% ../../nbs/4_readouts/24_field_ridge.ipynb #4c58df96
+# %% ../../nbs/4_readouts/24_field_ridge.ipynb #18822145
 class FieldHead(FieldWeights):
     "Like a `LinearHead` with a `projection`, but with compact weights, on the projected maps less their `mean`."
 
@@ -77,7 +80,7 @@ class FieldHead(FieldWeights):
         dtype = torch.float32 if n_values < 2**24 else torch.float16
         if n_values * dtype.itemsize > self.coefficients.nbytes + self.maps.nbytes + self.bases.nbytes:
             return self
-        weight, bias = self.mean.new_empty(len(self.voxels), self.mean.numel(), dtype=dtype), self.bias.clone()
+        weight, bias = large_tensor((len(self.voxels), self.mean.numel()), self.mean, dtype), self.bias.clone()
         for voxels, part in self.on_maps():
             weight[voxels] = part.flatten(1).to(dtype)
             bias[voxels] -= weight[voxels].float() @ self.mean.flatten()
@@ -93,7 +96,7 @@ def _energy(head: FieldHead | LinearHead, sides: tuple[int, ...]) -> Tensor:
         energy[voxels.cpu()] = torch.linalg.vector_norm(weights, dim=2).cpu()
     return energy.unflatten(1, sides)
 
-# %% ../../nbs/4_readouts/24_field_ridge.ipynb #45ebe899
+# %% ../../nbs/4_readouts/24_field_ridge.ipynb #ea0ccde4
 class FieldRidge(Heads):
     "Ridge on all layers, under a receptive field per voxel and layer."
 
@@ -109,48 +112,61 @@ class FieldRidge(Heads):
 
     def fit(self, features: Features, targets: Targets) -> None:
         fits = [self._fit_layer(features, tap, targets) for tap in track(self.taps, "Fitting layers")]
-        heads, held_out = map(list, zip(*fits))
-        weights = mix(held_out, targets.values[targets.train])
-        for head, weight in zip(heads, weights.to(self.device)):
-            (head.coefficients if isinstance(head, FieldHead) else head.weight).mul_(weight[:, None])
-            head.bias.mul_(weight)
-        self.held_out, labels = (
-            HeldOut(targets.train, mixed(held_out, weights)),
-            [label(t, features) for t in self.taps],
-        )
-        self.facts["layer_weights"] = dict(zip(labels, weights.mean(dim=1).tolist()))
-        self.keep(list(zip(self.taps, heads)), len(targets.rois))
+        found = mix_in_blocks([HeldOut(targets.train, held_out) for _, held_out in fits], targets)
+        self.held_out = HeldOut(targets.train, found["held_out"].T) if targets.wants_held_out else None
+        gains = found["weights"].T.contiguous()
+        self.facts["layer_weights"] = {label(tap, features): own.mean().item() for tap, own in zip(self.taps, gains)}
+        self.keep([(tap, head) for tap, (head, _) in zip(self.taps, fits)], len(targets.rois), gains)
 
     def restored_head(self, **tensors: Tensor) -> nn.Module:
         return (FieldHead if "coefficients" in tensors else LinearHead)(**tensors)
 
     def fields(self, features: Features) -> Tensor:
         "How large each voxel's weights are at each position, the layers by their shares."
-        layers = [(head, shape_of(tap, features)[:2]) for head, tap in zip(self.net.heads, self.taps)]
-        if not (layers := [(head, sides) for head, sides in layers if head.projection is not None]):
+        heads = self.net.heads
+        if not (layers := [number for number, head in enumerate(heads) if head.projection is not None]):
             raise ValueError("This model's features are all vectors, so it has no receptive fields")
         total = torch.zeros(self.layout["n_voxels"], self.grid, self.grid)
-        for head, sides in layers:
-            total += nn.functional.adaptive_avg_pool2d(_energy(head, sides), self.grid) * prod(sides) ** 0.5
+        for number in layers:
+            sides = shape_of(self.taps[number], features)[:2]
+            energy = nn.functional.adaptive_avg_pool2d(_energy(heads[number], sides), self.grid) * prod(sides) ** 0.5
+            total += energy if heads.gains is None else energy * heads.gains[number, :, None, None].cpu()
         return total
 
-    def _fit_layer(self, features: Features, tap: Tap, targets: Targets) -> tuple[FieldHead | LinearHead, Tensor]:
-        rows, n_voxels, sides = targets.train, len(targets.rois), shape_of(tap, features)[:2]
-        voxels, is_small = torch.arange(n_voxels, device=self.device), len(rows) <= 2500
-        if features.is_vector(tap):
-            solved = solve_ridge((block := Block(read_rows(features, tap, rows, self.device))).x, targets)
-            return block.head(solved.weights, solved.intercept, voxels), solved.held_out.predictions
-        per_layer = 2**15 if is_small else 2**14
-        maps, projection, mean = principal_maps(features, tap, rows, max(1, per_layer // prod(sides)))
-        self.facts.setdefault("components", {})[label(tap, features)] = projection.shape[1]
+    def sizes(self, n_positions: int, n_images: int) -> tuple[int, int]:
+        "At most how many components a layer keeps of its channels, and how many features a field has."
+        per_layer, n_features = (2**15, 16384) if n_images <= 2500 else (2**14, 2048)
+        return max(1, per_layer // n_positions), self.max_features or n_features
+
+    def _components(self, features: Features, tap: Tap, rows: Rows) -> Tensors:
+        "A layer's training maps as `values`, their `projection` and `mean`, and their `field_bases`."
+        sides = shape_of(tap, features)[:2]
+        n_channels, n_features = self.sizes(prod(sides), len(rows))
+        maps, projection, mean = principal_maps(features, tap, rows, n_channels)
         gain = maps.std().clamp(min=1e-6) * maps[0].numel() ** 0.5  # makes the weights' size independent of the layer's
-        fit = fit_fields(
-            maps.div_(gain),
-            targets.values[rows],
-            grid_positions(sides),
-            candidate_fields()[: 1 if sides == (1, 1) else None],
-            self.max_features or (16384 if is_small else 2048),
-            targets.groups_of(rows),
-        )
-        head = FieldHead(fit.intercept, voxels, projection / gain, mean / gain, **fit.weights.state_dict())
-        return head.smallest(), fit.held_out.to("cpu", torch.float16)
+        fields = candidate_fields()[: 1 if sides == (1, 1) else None]
+        bases = field_bases(maps.div_(gain), grid_positions(sides), fields, n_features)
+        return bases | {"values": maps, "projection": projection / gain, "mean": mean / gain}
+
+    def _fit_layer(self, features: Features, tap: Tap, targets: Targets) -> tuple[FieldHead | LinearHead, Tensor]:
+        rows, name = targets.train, f"layer-{self.taps.index(tap)}"
+        voxels = torch.arange(len(targets.rois), device=self.device)
+        if features.is_vector(tap):
+            block = Block(read_rows(features, tap, rows, self.device))
+            found = in_blocks(partial(solve_ridge, block.x), name, replace(targets, wants_held_out=True))
+            return block.head(found["weights"].T, found["intercept"], voxels), found["held_out"].T
+        layer = targets.workspace.once(f"{name}-maps", partial(self._components, features, tap, rows))
+        maps, projection, mean = (layer.pop(key) for key in ("values", "projection", "mean"))
+        self.facts.setdefault("components", {})[label(tap, features)] = projection.shape[1]
+        # Weights of features lose nothing that matters in 16 bits. Those of images nearly cancel, and need all 32.
+        dtype = torch.float16 if targets.workspace.folder and not len(layer["maps"]) else torch.float32
+
+        def work(part: Targets, _: slice) -> Tensors:
+            fit = fit_fields(maps, part.values[rows], layer, part.groups_of(rows), part.keep)
+            weights = {"field": fit.weights.field, "coefficients": fit.weights.coefficients.to(dtype)}
+            return weights | {"bias": fit.intercept, "held_out": fit.held_out.T.half()}
+
+        found = targets.by_blocks(name, work)
+        held_out = found.pop("held_out").T
+        head = FieldHead(voxels=voxels, projection=projection, mean=mean, **layer, **found)
+        return head.to(self.device).smallest(), held_out

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_rows', 'Block', 'principal_axes', 'Heads', 'Reducing', 'side_by_side', 'heads_of']
 
-# %% ../../nbs/4_readouts/21_linear.ipynb #8df72e21
+# %% ../../nbs/4_readouts/21_linear.ipynb #7838dab9
 from collections.abc import Callable, Sequence
 from math import isqrt
 from typing import ClassVar, Literal
@@ -17,12 +17,13 @@ from torch import Tensor, nn
 from ..data.trials import Rows
 from ..hardware import product
 from ..nets.extraction import Tap
-from ..nets.linear import LinearHead, LinearHeads, channel_gain
+from ..nets.linear import LinearHead, LinearHeads, channel_gain, large_tensor
 from ..parts import Count, part_of
 from .readout import Features, Readout, label, shape_of
+from ..solvers.spectrum import Keep, afresh
 from ..task import Targets, batches_of
 
-# %% ../../nbs/4_readouts/21_linear.ipynb #4411629c
+# %% ../../nbs/4_readouts/21_linear.ipynb #a5775dd8
 def read_rows(features: Features, tap: Tap, rows: Rows, device: torch.device) -> Tensor:
     "Some images' maps, in float32, as `(n_images, n_positions, n_channels)`."
     maps = torch.empty(len(rows), *shape_of(tap, features), device=device)
@@ -46,11 +47,11 @@ class Block:
         self.x, self.basis = product(self.x, basis), basis
         self.weigh(basis.shape[1])
 
-    def compact(self) -> None:
+    def compact(self, once: Keep = afresh) -> None:
         "Turn the columns into one per image, of the same mean variance. To ridge, that changes nothing."
-        self.basis, triangle = torch.linalg.qr(self.x.T)
+        parts = once("qr", lambda: dict(zip("qr", torch.linalg.qr(self.x.T))))
         gain = (len(self.x) / self.x.shape[1]) ** 0.5
-        self.x, self.gain = triangle.T.contiguous().mul_(gain), self.gain * gain
+        self.basis, self.x, self.gain = parts["q"], (parts["r"].T * gain).contiguous(), self.gain * gain
 
     def weigh(self, variance: float) -> None:
         "Scale the columns so that their variances sum to this."
@@ -62,9 +63,15 @@ class Block:
         weight, basis, mean = weights.T.to(self.mean), self.basis, self.mean.flatten()
         scale = (self.gain * self.scale).expand_as(self.mean).flatten()
         if basis is not None and len(weight) > basis.shape[1]:  # the basis is then the smaller thing to keep
-            basis = basis.T * scale
+            basis = torch.mul(basis.T, scale, out=large_tensor(basis.T.shape, basis))
+            weight = weight if weight.is_contiguous() else large_tensor(weight.shape, weight).copy_(weight)
             return LinearHead(weight, intercept.to(mean) - weight @ (basis @ mean), voxels, basis=basis)
-        weight = (weight if basis is None else weight @ basis.T) * scale
+        laid_out = large_tensor((len(weight), len(scale)), weight)
+        weight = (
+            torch.mul(weight, scale, out=laid_out)
+            if basis is None
+            else torch.mm(weight, basis.T, out=laid_out).mul_(scale)
+        )
         return LinearHead(weight, intercept.to(mean) - weight @ mean, voxels)
 
 
@@ -75,14 +82,18 @@ def principal_axes(x: Tensor, n_components: int) -> Tensor:
     kept = max(1, min(n_components, int((values > 1e-6 * values[-1]).sum())))
     return product(x.T, vectors[:, -kept:] / values[-kept:].clamp(min=1e-12).sqrt()) if is_wide else vectors[:, -kept:]
 
-# %% ../../nbs/4_readouts/21_linear.ipynb #c946992f
+# %% ../../nbs/4_readouts/21_linear.ipynb #df204276
 class Heads(Readout):
     "A readout that ends as a sum of linear heads, one for each tap."
 
-    def keep(self, heads: Sequence[tuple[Tap, nn.Module]], n_voxels: int) -> None:
+    @property
+    def in_blocks(self) -> bool:
+        return True
+
+    def keep(self, heads: Sequence[tuple[Tap, nn.Module]], n_voxels: int, gains: Tensor | None = None) -> None:
         "Make these the readout."
         self.taps, self.layout["n_voxels"] = [tap for tap, _ in heads], n_voxels
-        self.net.heads = LinearHeads(head for _, head in heads)
+        self.net.heads = LinearHeads((head for _, head in heads), gains)
 
     def restore(self, features: Features, weights: dict[str, Tensor]) -> None:
         for name in {key.partition(".")[0] for key in weights}:
@@ -96,7 +107,7 @@ class Heads(Readout):
         return self.net.heads(maps, self.layout["n_voxels"])
 
     def summed(self, weights: Tensor) -> Callable[[list[Tensor]], Tensor]:
-        heads = LinearHeads(head.summed(weights) for head in self.net.heads)
+        heads = self.net.heads.summed(weights)
         return lambda maps: heads(maps, 1)[:, 0]
 
 
@@ -118,14 +129,15 @@ class Reducing(Heads):
     def block(self, features: Features, tap: Tap, targets: Targets) -> Block:
         "One tap's columns, on the training images."
         block = Block(read_rows(features, tap, targets.train, self.device))
+        once = targets.workspace.under(f"columns-{self.taps.index(tap)}").once
         if self.reduce == "pca":
-            block.project(principal_axes(block.x, self.max_features or 1024))
+            block.project(once("pca", lambda: {"axes": principal_axes(block.x, self.max_features or 1024)})["axes"])
         elif self.reduce == "random" and block.x.shape[1] > (width := self.max_features or 4096):
             generator = torch.Generator().manual_seed(targets.seed)
             block.project(torch.randn(block.x.shape[1], width, generator=generator).to(block.x))
         self.facts.setdefault("n_features", {})[label(tap, features)] = block.x.shape[1]
         if self.is_ridge and block.basis is None and len(block.x) < min(block.x.shape[1], len(targets.rois)):
-            block.compact()  # a voxel then needs a weight per image, not per feature
+            block.compact(once)  # a voxel then needs a weight per image, not per feature
         return block
 
 

@@ -5,14 +5,12 @@
 # %% auto #0
 __all__ = ['Mix']
 
-# %% ../../nbs/4_readouts/29_mix.ipynb #ca6c3e43
+# %% ../../nbs/4_readouts/29_mix.ipynb #2cdb2f24
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import reduce
 from itertools import islice
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor, nn
@@ -20,11 +18,12 @@ from torch import Tensor, nn
 from ..parts import Part, part_of
 from ..progress import say
 from .field_ridge import FieldRidge
+from .mixing import mix_in_blocks
 from .readout import Features, Readout
-from ..solvers.mixing import mix, mixed
+from ..solvers.mixing import mixed
 from ..task import HeldOut, Targets
 
-# %% ../../nbs/4_readouts/29_mix.ipynb #60e70aa1
+# %% ../../nbs/4_readouts/29_mix.ipynb #6185b7d0
 class Mix(Readout):
     "A non-negative mix of readouts for each voxel."
 
@@ -34,6 +33,10 @@ class Mix(Readout):
     "By the name of the space that each reads. A space without one gets field ridge."
     seeds: dict[str, int] = Field({})
     "For the spaces that have a seed of their own."
+
+    @property
+    def in_blocks(self) -> bool:
+        return all(member.in_blocks for member in self.readouts.values())
 
     def plan(self, features: Features, targets: Targets) -> None:
         for name in self.readouts.keys() - set(features.names()):
@@ -50,13 +53,10 @@ class Mix(Readout):
             member.learn(own, aims)
             held_out.append(member.held_out or HeldOut(aims.validation, member.predict_rows(own, aims.validation)))
             member.held_out = None
-        rows, predictions = reduce(np.intersect1d, (part.rows for part in held_out)), []
-        while held_out:  # one at a time: for a whole cortex, each is over a gigabyte
-            part = held_out.pop(0)
-            predictions.append(part.predictions.cpu()[torch.from_numpy(np.isin(part.rows, rows))])
-        weights = mix(predictions, targets.values[rows])
-        spreads = torch.stack([part.std(dim=0).nan_to_num() for part in predictions])
-        self.gather(weights, nn.functional.normalize(weights * spreads, p=1, dim=0))
+        targets.workspace.require_all()  # a member may have chosen its layers by all the voxels of an ROI
+        found = mix_in_blocks(held_out, targets)
+        weights = found["weights"].T.contiguous()
+        self.gather(weights, nn.functional.normalize(weights * found["spreads"].T, p=1, dim=0))
         self.facts["members"] = {name: member.facts for name, member in self.members.items()}
         say("Mean shares: " + ", ".join(f"{name} {share:.0%}" for name, share in self.facts["shares"].items()))
 
@@ -92,4 +92,4 @@ class Mix(Readout):
     def _each(self, features: Features, targets: Targets) -> Iterator[tuple[Readout, Features, Targets]]:
         for number, (name, member) in enumerate(self.members.items()):
             seed = self.seeds.get(name, targets.seed)
-            yield member, features.only(name, seed), replace(targets.apart(str(number)), seed=seed)
+            yield member, features.only(name, seed), replace(targets.apart(str(number)), seed=seed, wants_held_out=True)

@@ -66,7 +66,7 @@ class Features(Protocol):
     def validate(self) -> dict[str, float]:
         "The validation scores of those losses."
 
-# %% ../../nbs/4_readouts/20_readout.ipynb #75ea0065
+# %% ../../nbs/4_readouts/20_readout.ipynb #1c407be8
 class Readout(Part):
     "From features to the responses of every voxel."
 
@@ -75,6 +75,11 @@ class Readout(Part):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.held_out: HeldOut | None = None  # by default, the validation images are predicted when they are needed
+
+    @property
+    def in_blocks(self) -> bool:
+        "Whether it fits `Targets.by_blocks`, so that its memory does not grow with the voxels."
+        return False
 
     def choose(self, features: Features, n_images: int) -> list[Tap]:
         "The taps to store, for so many training images."

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['candidate_mixes', 'BandedFit', 'fit_banded_ridge', 'split_r2']
 
-# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #2ff0269e
+# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #15925dec
 from collections.abc import Sequence
+from functools import partial
 from itertools import batched, combinations
 from math import comb
 from typing import NamedTuple
@@ -19,7 +20,16 @@ from ..hardware import product
 from ..memory import reusing_memory, voxel_blocks
 from .gaps import cells, centre_responses, cohorts, run_of
 from .groups import group_numbers, members_by_size
-from .spectrum import Basis, Spectrum, kernel_basis, lower_gram
+from neural_encoding.solvers.spectrum import (
+    Keep,
+    Spectrum,
+    Tensors,
+    afresh,
+    decompose,
+    kernel_basis,
+    lower_gram,
+    name_of,
+)
 
 # %% ../../nbs/3_solvers/40_banded_ridge.ipynb #3e3fcfa3
 def candidate_mixes(n_spaces: int) -> Tensor:
@@ -34,7 +44,7 @@ def candidate_mixes(n_spaces: int) -> Tensor:
     mixes = torch.cat([torch.stack(subsets), *(1 + (lead - 1) * alone for lead in leads)])
     return mixes / mixes.sum(dim=1, keepdim=True)
 
-# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #939b5e78
+# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #5b5837d2
 class _Kernels:
     "A cohort's `spaces`, centred, and scaled by `gains` to a total variance of 1. A constant space becomes 0."
 
@@ -45,18 +55,18 @@ class _Kernels:
         self.gains = torch.where(lengths > 0, len(spaces[0]) ** 0.5 / lengths, 0)
         self.spaces, self._grams = [x.mul_(gain) for x, gain in zip(centred, self.gains)], dict[int, Tensor]()
 
-    def decomposed(self, mix: Tensor) -> tuple[Tensor, Tensor]:
+    def decomposed(self, mix: Tensor) -> Tensors:
         "The eigenvalues and eigenvectors of a mix's kernel."
         used, n = {j: weight for j, weight in enumerate(mix.tolist()) if weight}, len(self.spaces[0])
         if sum(self.spaces[j].shape[1] for j in used) < n - 1:
-            basis = Basis(torch.cat([self.spaces[j] * weight**0.5 for j, weight in used.items()], dim=1))
-            return basis.values, basis.u
+            parts = decompose(torch.cat([self.spaces[j] * weight**0.5 for j, weight in used.items()], dim=1))
+            return {"values": parts["values"], "u": parts["u"]}
         kernel = self.spaces[0].new_zeros(n, n)
         for j, weight in used.items():
             if j not in self._grams:
                 self._grams[j] = lower_gram(self.spaces[j])
             kernel.add_(self._grams[j], alpha=weight)
-        return kernel_basis(kernel)
+        return dict(zip(("values", "u"), kernel_basis(kernel)))
 
 # %% ../../nbs/3_solvers/40_banded_ridge.ipynb #2c4e85ca
 _ALPHAS = torch.logspace(-5, 4, 28, dtype=torch.float64)
@@ -108,12 +118,13 @@ class _Block:
         weights[users] = product(self.duals.T[users].mul_(scale[users, None]), space)
         return weights.T
 
-# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #e0da33aa
-def _search(kernels: _Kernels, blocks: list[_Block], mixes: Tensor, groups: Tensor) -> None:
+# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #fc118a8c
+def _search(kernels: _Kernels, blocks: list[_Block], mixes: Tensor, groups: Tensor, keep: Keep, name: str) -> None:
     "Leave each voxel at its best mix. Mixes are judged 1 GB at a time, and only the winners are solved."
     at_once = max(1, 2**30 // (len(groups) ** 2 * kernels.spaces[0].element_size()))
     for numbers in batched(range(len(mixes)), at_once, strict=False):
-        bases = {number: kernels.decomposed(mixes[number]) for number in numbers}
+        kept = (keep(f"{name}-{number}", partial(kernels.decomposed, mixes[number])) for number in numbers)
+        bases = {number: (parts["values"], parts["u"]) for number, parts in zip(numbers, kept)}
         for number, (values, u) in bases.items():
             by_column = u.T.contiguous().T  # as `product` would otherwise copy it for every block
             for block in blocks:
@@ -124,7 +135,7 @@ def _search(kernels: _Kernels, blocks: list[_Block], mixes: Tensor, groups: Tens
             for block in blocks:
                 block.solve(number, u, spectrum)
 
-# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #0e51ab85
+# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #a9006a6b
 class BandedFit(NamedTuple):
     "Each voxel at its best penalties. One with under 3 responses has no weights, and NaN for `alpha`."
 
@@ -135,7 +146,9 @@ class BandedFit(NamedTuple):
 
 
 @reusing_memory()
-def fit_banded_ridge(spaces: Sequence[Tensor], responses: Tensor, groups: ArrayLike | None = None) -> BandedFit:
+def fit_banded_ridge(
+    spaces: Sequence[Tensor], responses: Tensor, groups: ArrayLike | None = None, keep: Keep = afresh
+) -> BandedFit:
     """Fit `(n_stimuli, width)` spaces to `(n_stimuli, n_voxels)` responses, where NaN means missing.
 
     The work is done where the spaces are, in their type; the results are where the responses are.
@@ -148,7 +161,7 @@ def fit_banded_ridge(spaces: Sequence[Tensor], responses: Tensor, groups: ArrayL
         kernels, has_groups = _Kernels([x[run_of(rows)] for x in spaces]), bool(members_by_size(numbers[rows]))
         parts = [voxels[part] for part in voxel_blocks(len(voxels), max(n, sum(widths)))]
         blocks = [_Block(responses[cells(rows, part)].to(spaces[0]), has_groups) for part in parts]
-        _search(kernels, blocks, mixes, numbers[rows])
+        _search(kernels, blocks, mixes, numbers[rows], keep, name_of(rows))
         for part, block in zip(parts, blocks):
             gains = kernels.gains[:, None]
             scales = mixes.to(gains)[block.mix].T * gains

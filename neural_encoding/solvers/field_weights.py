@@ -37,7 +37,7 @@ class View:
         "Whether a weight per training image is the shorter way to write a fit."
         return len(self.chosen) >= n_images - 1
 
-# %% ../../nbs/3_solvers/37_field_weights.ipynb #ffeb9bf0
+# %% ../../nbs/3_solvers/37_field_weights.ipynb #c4a21c76
 class FieldWeights(nn.Module):
     "Each voxel's `field` and `coefficients`. `maps` are the training images', and empty unless some field is dual."
 
@@ -52,7 +52,7 @@ class FieldWeights(nn.Module):
         for view, voxels in self._fields():
             x = view.of(maps)
             x = product(view.on_maps(x).flatten(1), self.maps.T) if self._is_dual(view) else x
-            outputs += [product(x, self.coefficients[some, : x.shape[1]].T) for some in voxels.split(4096)]
+            outputs += [product(x, self.coefficients[some, : x.shape[1]].float().T) for some in voxels.split(4096)]
             places.append(voxels)
         return torch.cat(outputs, dim=1)[:, torch.cat(places).argsort()]
 
@@ -60,11 +60,14 @@ class FieldWeights(nn.Module):
         "Some voxels at a time, with their `(n, n_positions, n_channels)` weights."
         for view, voxels in self._fields():
             for some in voxels.split(512):
-                yield some, self._laid_out(view, self.coefficients[some])
+                yield some, self._laid_out(view, self.coefficients[some].float())
 
     def sum_on_maps(self, shares: Tensor) -> Tensor:
         "The `(n_positions, n_channels)` weights of the sum of the voxels, each times its share."
-        sums = [self._laid_out(view, shares[None, some] @ self.coefficients[some]) for view, some in self._fields()]
+        sums = []
+        for view, voxels in self._fields():
+            total = sum(shares[None, some] @ self.coefficients[some].float() for some in voxels.split(4096))
+            sums.append(self._laid_out(view, torch.as_tensor(total)))
         return torch.cat(sums).sum(dim=0)
 
     def _fields(self) -> Iterator[tuple[View, Tensor]]:

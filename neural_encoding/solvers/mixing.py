@@ -9,7 +9,7 @@ __all__ = ['mix', 'mixed']
 import torch
 from torch import Tensor
 
-# %% ../../nbs/3_solvers/36_mixing.ipynb #3a63212e
+# %% ../../nbs/3_solvers/36_mixing.ipynb #516bc244
 def _descend(gram: Tensor, target: Tensor) -> Tensor:
     "Minimise `a'Ga - 2a't` over `a >= 0`, a coordinate at a time, for a batch of small problems."
     weights, diagonal = torch.zeros_like(target), gram.diagonal(dim1=1, dim2=2).clamp(min=1e-12)
@@ -32,8 +32,9 @@ def mix(predictions: list[Tensor], responses: Tensor, pull: float = 10.0) -> Ten
         grams.append(members @ members.mT)
         targets.append((members @ responses[:, voxels].nan_to_num().T.double()[:, :, None])[:, :, 0])
     gram, target = torch.cat(grams), torch.cat(targets)
-    common = _descend(gram.mean(dim=0, keepdim=True), target.mean(dim=0, keepdim=True))
-    return _descend(gram + pull * torch.eye(len(predictions)).to(gram), target + pull * common).T.float()
+    count = len(predictions)
+    weights = _descend(gram + pull * torch.eye(count).to(gram), target + pull / count)
+    return weights.where(weights.any(dim=1, keepdim=True), 0.01 / count).T.float()
 
 
 def mixed(predictions: list[Tensor], weights: Tensor) -> Tensor:

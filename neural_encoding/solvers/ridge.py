@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['RidgeFit', 'centre_features', 'fit_ridge']
 
-# %% ../../nbs/3_solvers/31_ridge.ipynb #4c4170ec
+# %% ../../nbs/3_solvers/31_ridge.ipynb #1cc06d69
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +18,9 @@ from ..hardware import product
 from ..memory import reusing_memory, voxel_blocks
 from .gaps import cells, centre_responses, cohorts, run_of
 from .groups import group_numbers
-from .spectrum import Basis, Spectrum
+from .spectrum import Basis, Keep, Spectrum, afresh, decompose, name_of
 
-# %% ../../nbs/3_solvers/31_ridge.ipynb #11649535
+# %% ../../nbs/3_solvers/31_ridge.ipynb #c0e1766e
 class RidgeFit(NamedTuple):
     "Each voxel at its best penalty. One with under 3 responses has no weights, and NaN for `alpha`."
 
@@ -37,7 +38,9 @@ def centre_features(features: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @reusing_memory()
-def fit_ridge(features: Tensor, responses: Tensor, alphas: Tensor, groups: ArrayLike | None = None) -> RidgeFit:
+def fit_ridge(
+    features: Tensor, responses: Tensor, alphas: Tensor, groups: ArrayLike | None = None, keep: Keep = afresh
+) -> RidgeFit:
     """Fit `(n_stimuli, n_features)` features to `(n_stimuli, n_voxels)` responses, where NaN means missing.
 
     `alphas` increase. The work is done where the features are, in their type; the results are where the responses are.
@@ -46,7 +49,8 @@ def fit_ridge(features: Tensor, responses: Tensor, alphas: Tensor, groups: Array
     fit = RidgeFit(*(features.new_zeros(*s, n_voxels, device=responses.device) for s in [(width,), (), (), (n,)]))
     for rows, voxels in cohorts(responses, budget=min(128, max(8, 1e10 / (n * width * min(n, width))))):
         x, offset = centre_features(features[run_of(rows)])
-        basis, others = Basis(x), torch.from_numpy(np.setdiff1d(np.arange(n), rows))
+        basis = Basis(x, keep(name_of(rows), partial(decompose, x)))
+        others = torch.from_numpy(np.setdiff1d(np.arange(n), rows))
         spectrum = Spectrum(basis.values, basis.u, alphas, numbers[rows])
         for block in (voxels[part] for part in voxel_blocks(len(voxels), max(n, width))):
             measured = responses[cells(rows, block)].to(x)

@@ -19,7 +19,7 @@ from ..models.recipes import recipe_of
 from ..models.settings import Settings
 from ..parts import Count
 
-# %% ../../nbs/7_interfaces/81_study_config.ipynb #d647fce3
+# %% ../../nbs/7_interfaces/81_study_config.ipynb #44b0b26f
 Names = Annotated[list[str], Field(min_length=1)]
 
 
@@ -61,6 +61,8 @@ class StudyConfig(BaseModel):
     reference: str | None = None
     device: str | None = None
     jobs: Count | None = None
+    memory: Annotated[float, Field(gt=0)] | None = None  # GB, of each job
+    split: Annotated[int, Field(ge=1, le=1000)] = 1  # how many jobs share the voxels of each fit
     settings: dict[str, Any] = {}
     variants: dict[str, Variant] = {}
     slurm: dict[str, Any] | None = None

@@ -34,7 +34,7 @@ from ..progress import on_console, say, warn
 from .folds import cross_validate
 from .plan import DigestedData, Fit
 
-# %% ../../nbs/7_interfaces/83_study_jobs.ipynb #19fcc011
+# %% ../../nbs/7_interfaces/83_study_jobs.ipynb #d22c0dfb
 _KILLED = "Its job was killed during the fit, perhaps for lack of memory or time"
 
 
@@ -49,13 +49,17 @@ def attempt(fit: Fit, device: str | None, open_data: Callable[[Path], DigestedDa
     note_failure(fit, _KILLED)
     with fit.log.open("a", buffering=1, encoding="utf-8") as log, redirect_stderr(log), on_console():
         try:
-            opened, model = open_data(fit.source), create_model(fit.model, fit.settings, device)
+            opened, model = open_data(fit.source), create_model(fit.model, fit.settings, device, fit.memory)
             if opened.digest(fit.rois) != fit.data_digest:
                 raise ValueError(f"{fit.source} has changed since the study began")
             data = opened.select(fit.rois)
             data.meta["name"] = fit.dataset
             is_damaged = fit.was_finished() and not fit.is_done()
-            if fit.folds:
+            if fit.share:
+                model.fit_share(data, fit.folder, *fit.share)
+                fit.share_note.parent.mkdir(parents=True, exist_ok=True)
+                fit.share_note.touch()
+            elif fit.folds:
                 cross_validate(model, data, fit.folds, fit.folder, is_damaged)
             else:
                 model.fit(data, fit.folder, is_damaged)
@@ -207,7 +211,7 @@ class Slurm:
         say(f"Submitted to Slurm. The jobs go on if this command stops; `scancel --name {self.name}` ends them")
         yield fits
 
-# %% ../../nbs/7_interfaces/83_study_jobs.ipynb #bd2196be
+# %% ../../nbs/7_interfaces/83_study_jobs.ipynb #014f4565
 def _wait(runner: Local | Slurm) -> Iterator[None]:
     began = time.monotonic()
     while runner.is_busy():
@@ -245,11 +249,11 @@ def run_fits(fits: list[Fit], runner: Local | Slurm) -> None:
         folder = Path(mkdtemp(dir=scratch))
         folder.chmod(scratch.stat().st_mode)
         with runner.submit(waiting, folder) as submitted:
-            pending = {fit.folder: fit for fit in submitted}
+            pending = {fit.log: fit for fit in submitted}
             for _ in _wait(runner):
                 for fit in list(pending.values()):
                     if outcome := _outcome(fit):
-                        say(f"[{next(ended)}/{len(fits)}] {pending.pop(fit.folder)}: {outcome}")
+                        say(f"[{next(ended)}/{len(fits)}] {pending.pop(fit.log)}: {outcome}")
         unstarted = [fit for fit in pending.values() if not fit.error_note.exists()]
         if isinstance(runner, Slurm) or len(unstarted) == len(submitted):
             for fit in unstarted:

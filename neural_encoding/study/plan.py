@@ -26,7 +26,7 @@ from ..report.collection import distinct_names
 from .config import StudyConfig
 from .folds import assign_folds, require_unselected
 
-# %% ../../nbs/7_interfaces/82_study_plan.ipynb #c5
+# %% ../../nbs/7_interfaces/82_study_plan.ipynb #c8f0932d
 @dataclass(frozen=True)
 class Fit:
     "One cell of a study's grid."
@@ -40,14 +40,23 @@ class Fit:
     folds: int | None
     data_digest: str
     folder: Path  # DIR/runs/DATASET/FIT
+    memory: float | None = None
+    share: tuple[int, int] | None = None  # for a job that does only some of the voxels: its number, and how many
 
     def __str__(self) -> str:
-        return ", ".join([self.dataset, self.name, *(self.rois or ()), f"seed {self.settings['seed']}"])
+        share = [f"share {self.share[0] + 1} of {self.share[1]}"] if self.share else []
+        return ", ".join([self.dataset, self.name, *(self.rois or ()), f"seed {self.settings['seed']}", *share])
 
     @property
     def log(self) -> Path:
         "What the fit printed."
-        return self.folder.parents[2] / "logs" / self.folder.parent.name / f"{self.folder.name}.log"
+        name = self.folder.name + (f"-share{self.share[0] + 1}of{self.share[1]}" if self.share else "")
+        return self.folder.parents[2] / "logs" / self.folder.parent.name / f"{name}.log"
+
+    @property
+    def share_note(self) -> Path:
+        "The mark that a share is done, which goes with the blocks once they are joined."
+        return self.folder / ".parts" / self.log.stem
 
     @property
     def error_note(self) -> Path:
@@ -65,7 +74,9 @@ class Fit:
         return _succeeds(read_config, self.folder)
 
     def is_done(self) -> bool:
-        "Whether the folder holds a run that opens."
+        "Whether the folder holds a run that opens, or else this share of one."
+        if self.share:
+            return self.share_note.exists()
         return _succeeds(read_run, self.folder) and (self.folder / "weights.safetensors").exists()
 
 
@@ -112,7 +123,7 @@ def _roi_sets(opened: DigestedData | None, wanted: list[str] | None, apart: bool
         return [None]
     return [(roi,) for roi in wanted] if apart else [tuple(wanted)]
 
-# %% ../../nbs/7_interfaces/82_study_plan.ipynb #6d3d429f
+# %% ../../nbs/7_interfaces/82_study_plan.ipynb #3e6823e0
 def _without_paths(settings: dict[str, Any], inputs: dict[str, str]) -> dict[str, Any]:
     "So that a study can be moved: the digests in `inputs` stand for the files."
     features = {name: one for name, one in (settings.get("features") or {}).items() if not isinstance(one, str)}
@@ -169,4 +180,6 @@ def plan_fits(config: StudyConfig, base: Path, out: Path, allow_missing: bool = 
                 )[:12]
                 words = _slug(" ".join([name, *(rois if rois and config.per_roi else ())]))
                 folder = folders.setdefault(key, out.resolve() / "runs" / _slug(dataset) / f"{words}-seed{seed}-{key}")
-                yield Fit(dataset, name, source, rois, model, settings, config.folds, data_digest, folder)
+                yield Fit(
+                    dataset, name, source, rois, model, settings, config.folds, data_digest, folder, config.memory
+                )

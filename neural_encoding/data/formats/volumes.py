@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_voxels', 'volume_names', 'Grid', 'columns_in_volume']
 
-# %% ../../../nbs/1_data/formats/30_volumes.ipynb #5581f0c9
+# %% ../../../nbs/1_data/formats/30_volumes.ipynb #d653b5f1
 import re
 from dataclasses import dataclass
 from math import prod
@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 
 from .arrays import open_image, reading
 from ..trials import Responses
+from ...large import large_array
 
-# %% ../../../nbs/1_data/formats/30_volumes.ipynb #2e8bcab8
+# %% ../../../nbs/1_data/formats/30_volumes.ipynb #8080b696
 def read_voxels(path: Path, xyz: NDArray[np.integer]) -> Responses:
     "The `(n_volumes, n_voxels)` values at the `(n_voxels, 3)` places `xyz` of a file of volumes."
     from isal import igzip
@@ -29,7 +30,7 @@ def read_voxels(path: Path, xyz: NDArray[np.integer]) -> Responses:
     shape, n_volumes = stored.shape[:3], prod(stored.shape[3:])
     places, factors = np.ravel_multi_index(tuple(xyz.T), shape, order="F"), getattr(stored, "scaling", None)
     opener: Any = igzip.open if source.lower().endswith((".gz", ".mgz")) else ImageOpener
-    values, volume = np.empty((n_volumes, len(xyz)), np.float32), np.empty(np.prod(shape), stored.dtype)
+    values, volume = large_array((n_volumes, len(xyz))), np.empty(np.prod(shape), stored.dtype)
     with reading(path), opener(source, "rb") as file:
         file.read(stored.offset)
         for row, slope in zip(values, [stored.slope] * n_volumes if factors is None else factors):
