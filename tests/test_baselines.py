@@ -48,6 +48,20 @@ def planted():
     return ne.simulate(200, 10, rois={"V1": "position"}, noise=0.2, image_size=64)
 
 
+def test_shortlisted_voxels_get_the_fits_of_their_own_fields():
+    """Whatever the others try, with gaps or without, and whether solved for voxels or for validation images."""
+    generator = torch.Generator().manual_seed(0)
+    pooled = torch.randn(6, 110, 8, generator=generator)
+    responses = pooled.sum(dim=(0, 2))[:, None] + 3 * torch.randn(110, 40, generator=generator)
+    responses[3:100:30, ::2] = torch.nan
+    lists = torch.rand(40, 6, generator=generator).argsort(dim=1)[:, :2].sort(dim=1).values
+    fit = search_fields(pooled, responses[:100], responses[100:], [1, 100], shortlists=lists)
+    for voxel, own in enumerate(lists):
+        alone = search_fields(pooled[own], responses[:100, [voxel]], responses[100:, [voxel]], [1, 100])
+        assert own[alone.field] == fit.field[voxel]
+        torch.testing.assert_close(alone.weight[0], fit.weight[voxel], atol=1e-3, rtol=0)
+
+
 def test_flexible_fields_are_rarely_lost(planted):
     """From random readout weights, most seeds lose a voxel. From zero, one of these 60 still finds a wrong place."""
     fits = [ne.fit(planted, "resnet-fpf", pretrained=False, seed=seed, **SETTINGS["resnet-fpf"]) for seed in range(6)]

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Penalties', 'GaussianFields']
 
-# %% ../../nbs/4_readouts/25_gaussian.ipynb #96d89b2a
+# %% ../../nbs/4_readouts/25_gaussian.ipynb #9c082548
 from collections.abc import Iterator
-from math import prod
+from functools import partial
+from math import ceil, prod
 from typing import Annotated, ClassVar
 
 import numpy as np
@@ -15,16 +16,26 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from ..memory import reusing_memory
 from ..nets.extraction import Tap
-from ..nets.gaussian_pooling import GaussianReadout, candidate_fields, draw_fields, pool_each
-from ..parts import Listed, Rate
+from neural_encoding.nets.gaussian_pooling import (
+    GaussianReadout,
+    candidate_fields,
+    draw_fields,
+    fields_per_pass,
+    pool,
+    pool_each,
+)
+from ..parts import Count, Listed, Rate
 from ..progress import track
 from .readout import Features, Readout
+from ..solvers.field_screen import shared_axes, shortlist_fields
 from ..solvers.field_search import search_fields
-from ..task import Targets, batches_of
+from ..task import Rows, Targets, batches_of
 
-# %% ../../nbs/4_readouts/25_gaussian.ipynb #9c707c07
+# %% ../../nbs/4_readouts/25_gaussian.ipynb #b0932dd9
 Penalties = Annotated[list[Annotated[float, Field(ge=1e-3, le=1e30)]], Listed]
+_COMPONENTS = 64
 
 
 class GaussianFields(Readout):
@@ -36,24 +47,58 @@ class GaussianFields(Readout):
     "The ridge penalties that each voxel chooses from."
     floor: Rate = 0.1
     "This share of the channels' mean s.d. is added to each one's, so that one that barely fires swamps no image."
+    shortlist: Count | None = None
+    "How many fields each voxel tries in full, after an estimate for all of them. None tries every field."
 
     def choose(self, features: Features, n_images: int) -> list[Tap]:
         self.require_maps(features, list(features.shapes))
         return list(features.shapes)
 
+    def operations(self, features: Features, n_images: int, n_voxels: int) -> float:
+        "About how many floating-point operations `fit` takes, counted as if at the speed of a large matrix product."
+        n_fields, n_penalties = len(candidate_fields(features.aspect)), len(self.penalties)
+        width, n_values = sum(shape[2] for shape in features.shapes.values()), sum(map(prod, features.shapes.values()))
+        tried, size = min(self.shortlist or n_fields, n_fields), min(width, n_images)
+        solved = min(n_fields, n_voxels * tried)
+        if self.shortlist:  # voxels share many of their fields
+            solved = ceil(n_fields * solved / (n_fields + solved))
+        voxels, held = n_voxels * tried / solved, n_images / 10
+        # Reading, pooling, scaling and factoring run far below a product's speed, hence the large factors.
+        pooling = n_images * (120 * n_values * ceil(solved / fields_per_pass(n_images, width)) + 300 * solved * width)
+        factoring = 1.3 * n_images * width * size + n_penalties * size**3 / 2
+        solving = 2 * voxels * (n_images * width + n_penalties * held * size)
+        solving += 4 * n_penalties * size**2 * (min(voxels, held) + 30)
+        total = pooling + solved * (factoring + solving)
+        if self.shortlist:
+            passes = ceil(n_fields / fields_per_pass(n_images, _COMPONENTS))
+            total += n_images * (350 * passes * n_values + 2 * n_fields * _COMPONENTS * (n_voxels + 600))
+        return total
+
     @torch.no_grad()
+    @reusing_memory()
     def fit(self, features: Features, targets: Targets) -> None:
         fields, rows = candidate_fields(features.aspect).to(self.device), np.r_[targets.learning, targets.validation]
-        at_once = 32 if sum(map(prod, features.shapes.values())) < 2**19 else 16
-
-        def batches() -> Iterator[list[Tensor]]:
-            return (features.read(batch, self.taps) for batch in batches_of(rows, at_once))
-
-        pooled = track(pool_each(batches, len(rows), fields, features.aspect), "Searching fields", len(fields))
-        learning, validation = targets.values[rows].to(self.device).tensor_split([len(targets.learning)])
-        fit = search_fields(pooled, learning, validation, self.penalties, self.floor, targets.groups_of(rows))
+        responses, used, lists = targets.values[rows].to(self.device), torch.arange(len(fields)).to(self.device), None
+        if self.shortlist:
+            used, lists = self._shortlists(features, rows, fields, responses, self.shortlist).unique(
+                return_inverse=True
+            )
+        pooled = pool_each(partial(self._batches, features, rows), len(rows), fields[used], features.aspect)
+        learning, validation = responses.tensor_split([len(targets.learning)])
+        tracked, groups = track(pooled, "Searching fields", len(used)), targets.groups_of(rows)
+        fit = search_fields(tracked, learning, validation, self.penalties, self.floor, groups, lists)
         self.facts["median_penalty"] = fit.penalty.median().item()
-        self.restore(features, {"fields": fields, "choice": fit.field, "weight": fit.weight, "bias": fit.bias})
+        self.restore(features, {"fields": fields, "choice": used[fit.field], "weight": fit.weight, "bias": fit.bias})
+
+    def _batches(self, features: Features, rows: Rows) -> Iterator[list[Tensor]]:
+        at_once = 32 if sum(map(prod, features.shapes.values())) < 2**19 else 16
+        return (features.read(batch, self.taps) for batch in batches_of(rows, at_once))
+
+    def _shortlists(self, features: Features, rows: Rows, fields: Tensor, responses: Tensor, length: int) -> Tensor:
+        sample = self._batches(features, rows[:: ceil(len(rows) / 512)])
+        axes = shared_axes(torch.cat([pool(maps, fields[::35], features.aspect) for maps in sample]), _COMPONENTS)
+        pooled = pool_each(partial(self._batches, features, rows), len(rows), fields, features.aspect, axes)
+        return shortlist_fields(track(pooled, "Screening fields", len(fields)), responses, length)
 
     def restore(self, features: Features, weights: dict[str, Tensor]) -> None:
         self.net = GaussianReadout(**weights, aspect=features.aspect)

@@ -5,18 +5,20 @@
 # %% auto #0
 __all__ = ['FieldFit', 'search_fields']
 
-# %% ../../nbs/3_solvers/34_field_search.ipynb #590e3b19
+# %% ../../nbs/3_solvers/34_field_search.ipynb #41ba3de2
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..hardware import product
 from ..memory import reusing_memory, voxel_blocks
 from .gaps import cells, centre_responses, cohorts, fill_gaps, run_of
 from .groups import group_numbers
+from .spectrum import lower_gram
 
 # %% ../../nbs/3_solvers/34_field_search.ipynb #e9dad8e2
 _TERMS = 16
@@ -61,18 +63,25 @@ class _Inverses:
             terms.append(product(terms[-1], self.gram.T).mul_(4 / self.bound).sub_(terms[-1], alpha=2).sub_(terms[-2]))
         return torch.stack(terms)
 
-# %% ../../nbs/3_solvers/34_field_search.ipynb #4486614d
+# %% ../../nbs/3_solvers/34_field_search.ipynb #1c593556
 class _Ridges:
     "One field's regressions on the first `n_learning` rows of `x`."
 
     def __init__(self, x: Tensor, n_learning: int, penalties: Tensor) -> None:
         self.x, self.new, self.is_dual = x[:n_learning], x[n_learning:], x.shape[1] > n_learning
-        if self.is_dual:
-            gram, new = product(x, self.x.T).tensor_split([n_learning])
-        else:
-            gram, new = product(self.x.T.contiguous(), self.x), x[n_learning:]
-        self.inverses = _Inverses(gram, penalties)
-        self.to_predictions = self.inverses(new).flatten(0, 1)
+        lower = lower_gram(self.x if self.is_dual else self.x.T.contiguous()).tril_()
+        self.inverses = _Inverses(lower + lower.tril(-1).T, penalties)
+        self.left = product(self.new, self.x.T) if self.is_dual else self.new
+
+    @cached_property
+    def _to_predictions(self) -> Tensor:
+        return self.inverses(self.left).flatten(0, 1)
+
+    def predictions(self, right_sides: Tensor) -> Tensor:
+        "`(n_penalties, n_validation, n_voxels)`."
+        if len(right_sides) >= len(self.new):
+            return product(self._to_predictions, right_sides.T).unflatten(0, (-1, len(self.new)))
+        return product(self.inverses(right_sides).flatten(0, 1), self.left.T).unflatten(0, (-1, len(right_sides))).mT
 
     def right_sides(self, responses: Tensor) -> Tensor:
         return responses if self.is_dual else product(responses, self.x)
@@ -90,7 +99,7 @@ class _Ridges:
 
         return fill_gaps(residuals, responses, missing)
 
-# %% ../../nbs/3_solvers/34_field_search.ipynb #d7b4aea6
+# %% ../../nbs/3_solvers/34_field_search.ipynb #7c6752fe
 class FieldFit(NamedTuple):
     "Each voxel's best regression. Weights apply to pooled features as they came, not to z-scores."
 
@@ -114,27 +123,29 @@ class _Block:
             self.missing.any(1),
         )
 
-    def improve(self, ridges: _Ridges, to_beat: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        "The voxels whose error falls under `to_beat`, with their penalties, errors and weights."
-        right = ridges.right_sides(self.learning.to(ridges.x))
-        predictions = product(ridges.to_predictions, right.T).unflatten(0, (-1, len(self.validation)))
-        errors = predictions.sub_(self.validation).square_().mul_(self.measured).sum(dim=1)
+    def _errors(self, predictions: Tensor, places: Tensor | slice) -> Tensor:
+        return predictions.sub_(self.validation[:, places]).square_().mul_(self.measured[:, places]).sum(dim=-2)
+
+    def improve(self, ridges: _Ridges, places: Tensor, least: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        "Of the voxels at `places`, those whose error falls under their `least`, with penalties, errors and weights."
+        some, voxels = run_of(places), self.voxels[places]
+        right, to_beat = ridges.right_sides(self.learning[some].to(ridges.x, copy=ridges.is_dual)), least[voxels]
+        errors = self._errors(ridges.predictions(right), some)
         error, penalty = errors.to(to_beat).min(dim=0)
-        if len(again := ((error < to_beat) & self.has_gaps).nonzero()[:, 0]):
+        if len(again := ((error < to_beat) & self.has_gaps[some]).nonzero()[:, 0]):
             tried = (penalty[again] + penalty.new_tensor([[-1], [0], [1]])).clamp(0, len(errors) - 1).flatten()
-            thrice = again.repeat(3)
+            thrice = places[again].repeat(3)
             filled = ridges.filled(self.learning[thrice].to(right), self.missing[thrice], tried)
             found = product(ridges.weights(ridges.right_sides(filled), tried), ridges.new.T).T
-            errors = (found - self.validation[:, thrice]).square_().mul_(self.measured[:, thrice]).sum(dim=0)
-            error[again], best = errors.to(to_beat).view(3, -1).min(dim=0)
+            error[again], best = self._errors(found, thrice).to(to_beat).view(3, -1).min(dim=0)
             best = best * len(again) + torch.arange(len(again), device=best.device)
             penalty[again], right[again] = tried[best], ridges.right_sides(filled[best])
             won = error[again] < to_beat[again]
-            self.learning[again[won]] = filled[best[won]].to(self.learning)
+            self.learning[places[again[won]]] = filled[best[won]].to(self.learning)
         better = (error < to_beat).nonzero()[:, 0]
-        return self.voxels[better], penalty[better], error[better], ridges.weights(right[better], penalty[better])
+        return voxels[better], penalty[better], error[better], ridges.weights(right[better], penalty[better])
 
-# %% ../../nbs/3_solvers/34_field_search.ipynb #269b9db5
+# %% ../../nbs/3_solvers/34_field_search.ipynb #d4e3bf1a
 def _learning_first(rows: Tensor, n_learning: int, groups: Tensor) -> tuple[Tensor, int]:
     "A cohort's `rows`, and how many are for learning. If it lacks either kind, a tenth of its groups validate."
     if 0 < (count := int((rows < n_learning).sum())) < len(rows):
@@ -149,13 +160,15 @@ def _z_scores(features: Tensor, n_learning: int, floor: float, weakest: float) -
     # The Gram matrix's rounding error must stay far below the weakest penalty.
     dtype = torch.float32 if weakest > 3e-5 * n_learning * features.shape[1] else torch.float64
     mean = features[:n_learning].mean(dim=0)
-    x = nn.functional.pad(features - mean, (0, 1), value=1).to(dtype)
-    sd = x[:n_learning, :-1].square().mean(dim=0).sqrt()
+    x = features.new_empty(len(features), features.shape[1] + 1, dtype=dtype)
+    torch.sub(features, mean, out=x[:, :-1])
+    x[:, -1] = 1
+    sd = torch.linalg.vector_norm(x[:n_learning, :-1], dim=0) / n_learning**0.5
     scale = 1 / (sd + floor * sd.mean() + 1e-6)
     x[:, :-1] *= scale
     return x, mean, scale.to(mean)
 
-# %% ../../nbs/3_solvers/34_field_search.ipynb #8e015a3e
+# %% ../../nbs/3_solvers/34_field_search.ipynb #c2a2fca8
 @reusing_memory()
 def search_fields(
     pooled: Iterable[Tensor],  # each field's `(n_images, n_channels)` features, the learning images first
@@ -164,8 +177,9 @@ def search_fields(
     penalties: Sequence[float],
     floor: float = 0,  # this share of the channels' mean s.d. is added to each one's
     groups: ArrayLike | None = None,  # of all the images, for voxels that were measured on no validation image
+    shortlists: Tensor | None = None,  # `(n_voxels, n)`: the only fields that each voxel tries
 ) -> FieldFit:
-    "Fit every field at every penalty to every voxel, and keep each voxel's best."
+    "Fit the fields at every penalty, and keep each voxel's best."
     responses, searches = torch.cat([learning, validation]), []
     numbers = group_numbers(groups, len(responses))
     for own, voxels in cohorts(responses):
@@ -183,11 +197,14 @@ def search_fields(
             zeros = learning.new_zeros(learning.shape[1])
             weight = zeros[:, None].repeat(1, features.shape[1])
             best = FieldFit(zeros.long(), zeros + descending[0], zeros + torch.inf, weight, zeros)
+        tries = torch.ones_like(best.field).bool() if shortlists is None else (shortlists == field).any(dim=1)
         for chosen, count, blocks in searches:
+            if not (work := [(b, places) for b in blocks if len(places := tries[b.voxels].nonzero()[:, 0])]):
+                continue
             x, mean, scale = _z_scores(features[chosen], count, floor, min(penalties))
             ridges = _Ridges(x, count, descending.to(x))
-            for block in blocks:
-                voxels, penalty, error, weights = block.improve(ridges, best.error[block.voxels])
+            for block, places in work:
+                voxels, penalty, error, weights = block.improve(ridges, places, best.error)
                 weight, constant = weights[:, :-1].to(mean) * scale, weights[:, -1].to(mean)
                 found: tuple[Any, ...] = (field, descending[penalty], error, weight, constant - weight @ mean)
                 for kept, new in zip(best, found):
