@@ -19,7 +19,7 @@ from neural_encoding.solvers.field_search import search_fields
 
 SETTINGS = {
     "gabor-fwrf": {"image_size": 64, "frequencies": 2, "top_frequency": 6},
-    "alexnet-gpf": {"image_size": 96, "penalties": "1e4"},
+    "alexnet-gpf": {"image_size": 96, "penalties": "1e4", "shortlist": 3},
     "gnet-fpf": {"image_size": 96, "epochs": 3},
     "alexnet-fpf": {"image_size": 96, "epochs": 3},
     "resnet-fpf": {"image_size": 160, "backbone": "test_resnet", "epochs": 4},
