@@ -1,4 +1,4 @@
-"""The exhaustive search over 875 Gaussian fields beside a plain loop, on the Gabor and random AlexNet maps of simulated scenes.
+"""The exhaustive search over 875 Gaussian fields beside a plain loop, on Gabor and random AlexNet maps.
 
 The loop pools each field from the maps, forms its Gram matrix once, and solves for all voxels at each penalty. Every
 field costs it the same, so it is timed on one field in `stride`, and scaled up. The Gabor maps take 5 MB an image.
