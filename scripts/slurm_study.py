@@ -1,4 +1,4 @@
-"""Start a real one-node Slurm, run a small study on it, kill the study midway, and finish it.
+"""Start a real one-node Slurm, run a small study on it, kill the study midway, and finish it. Then split a fit.
 
     apt-get install --no-install-recommends slurmctld slurmd slurm-client munge iproute2
     sudo .venv/bin/python scripts/slurm_study.py
@@ -57,6 +57,14 @@ patience = 60
 [slurm]
 partition = "main"
 time = 10
+"""
+
+
+SPLIT_STUDY = """
+datasets = ["simulated.h5"]
+split = 2
+variants.mine = { model = "rf-ridge", features = { maps = "maps.npy" } }
+slurm = { partition = "main", time = 10 }
 """
 
 
@@ -142,10 +150,29 @@ def kill_and_finish(folder: Path) -> None:
     print(f"All {len(tables)} tables equal those of an undisturbed local study")
 
 
+def split_a_fit(folder: Path) -> None:
+    import numpy as np
+
+    import neural_encoding as ne
+
+    data = ne.load_dataset(folder / "simulated.h5")
+    np.save(folder / "maps.npy", data.images.resized(4))
+    (folder / "split.toml").write_text(SPLIT_STUDY)
+    before = len(output_of("squeue", "--noheader", "--array", "--states=all").splitlines())
+    [run] = ne.run_study(folder / "split.toml", folder / "split").folder
+    n_jobs = len(output_of("squeue", "--noheader", "--array", "--states=all").splitlines()) - before
+    if failures := [note.read_text() for note in (folder / "split").rglob("*.error")]:
+        sys.exit(f"A job failed: {failures[0]}")
+    whole = ne.fit(data, "rf-ridge", features={"maps": folder / "maps.npy"}).run
+    np.testing.assert_allclose(ne.read_run(folder / "split" / run).predictions, whole.predictions, atol=3e-3)
+    print(f"A fit in {n_jobs} jobs predicts as a whole one does")
+
+
 def main() -> None:
     if os.getpid() == 1 and len(sys.argv) == 2:  # the second start, inside the namespaces
         with one_node_slurm(folder := Path(sys.argv[1])):
             kill_and_finish(folder)
+            split_a_fit(folder)
     elif missing := what_is_missing():
         sys.exit(f"This script {missing}")
     else:

@@ -67,7 +67,11 @@ def test_blocks_and_shares_change_no_prediction(data, name, monkeypatch, tmp_pat
 
     for number in (2, 0):  # the job of the second share is lost
         ne.Model(*MODELS[name]).fit_share(data, tmp_path, number, 3)
+    written, write = [], workspace._write_block
+    monkeypatch.setattr(workspace, "_write_block", lambda *given: written.append(given) or write(*given))
     assert_same(joined := ne.Model(*MODELS[name]).fit(data, tmp_path), whole)
+    if name != "romp in a stack":  # which one job fits
+        assert {block.start for folder, _, block, _ in written if folder.name != "mix"} == {49, 98}
     assert not (tmp_path / ".parts").exists()
     own = {"table": SPACES["table"][data.test]} if "table" in joined.spaces.by_name else None
     found = ne.load_model(tmp_path).predict(data.images[data.test], own)

@@ -136,6 +136,16 @@ def test_a_study_killed_on_slurm_finishes_with_the_same_tables():
     assert script.returncode == 0, script.stderr
     assert "finished 2 of 2 fits; Slurm ran 3 jobs" in script.stdout  # the killed fit again, and not the queued one
     assert "tables equal those of an undisturbed" in script.stdout
+    assert "A fit in 3 jobs predicts as a whole one does" in script.stdout  # two shares, and one that joins them
+
+
+def test_a_dry_run_says_what_each_fit_needs_and_which_cannot_start(cli, write_config, tmp_path):
+    config, out = write_config('models = ["ridge"]\nseeds = [0, 1]\n' + TINY), tmp_path / "out"
+    fits = run_study(config, out, dry_run=True)
+    assert (fits[["seconds", "memory", "disk"]] > 0).all(axis=None)
+    assert fits.disk[1] < fits.disk[0]  # the second seed finds its features in the cache
+    assert "and may have 0.1" in cli("study", config, "--out", out, "--dry-run", "--memory", 0.1)
+    assert not out.exists()
 
 
 def test_weights_that_cannot_be_fetched_fail_before_any_job(cli, write_config, tmp_path, monkeypatch):
