@@ -27,8 +27,8 @@ from ..readouts.mix import Mix
 from ..readouts.needs import EPOCHS, Job, Needs, in_turn, readout_needs
 from ..readouts.readout import Readout
 
-# %% ../../nbs/4_models/49_needs.ipynb #ea33b4c5
-def _space_needs(space: Any, taps: list[Any], job: Job) -> Needs:
+# %% ../../nbs/4_models/49_needs.ipynb #81f3a382
+def _space_needs(space: Any, taps: list[Any], job: Job, readout: Readout) -> Needs:
     n_images, n_weights = job.n_images + job.n_test, sum(weight.numel() for weight in space.net.parameters())
     stored = 4 * n_images * sum(prod(pooled_shape(space.shapes.get(tap.layer, (1, 1, 1)), tap.grid)) for tap in taps)
     if not isinstance(space, ImageSpace):
@@ -46,8 +46,10 @@ def _space_needs(space: Any, taps: list[Any], job: Job) -> Needs:
     core = [weight for weight in space.core.parameters() if weight.requires_grad]
     places, words = prod(space.core.shape), n_weights - sum(weight.numel() for weight in space.core.parameters())
     is_given = isinstance(space, Captioner) and space.earlier and not space.is_joint
-    each = 6 * (places * sum(map(torch.numel, core)) + 30 * words) * (1 / 3 if is_given else EPOCHS)
-    return needs._replace(operations=each * job.n_images, kept=needs.kept + 24 * (sum(map(torch.numel, core)) + words))
+    epochs = min(EPOCHS, getattr(readout, "epochs", None) or getattr(space, "epochs", EPOCHS))
+    each = 6 * (places * sum(map(torch.numel, core)) + 30 * words) * (1 / 3 if is_given else epochs)
+    states = 24 * (sum(map(torch.numel, core)) + words)  # Adam's, the best epoch's, and a checkpoint's
+    return needs._replace(operations=each * job.n_images, kept=needs.kept + states, disk=needs.disk + 1.5 * states)
 
 
 def _pairs(spaces: Spaces, readout: Readout) -> Iterator[tuple[Spaces, Readout]]:
@@ -59,12 +61,12 @@ def fit_needs(spaces: Spaces, readout: Readout, job: Job) -> Needs:
     "What a `readout` that has made its plan needs, with its spaces and beside what the process holds already."
     steps = []
     for own, member in _pairs(spaces, readout):
-        steps += [_space_needs(space, taps_of(member.taps, name), job) for name, space in own.by_name.items()]
+        steps += [_space_needs(space, taps_of(member.taps, name), job, member) for name, space in own.by_name.items()]
         steps.append(readout_needs(member, own, job._replace(is_member=member is not readout)))
     predicting = 4 * 64 * job.n_voxels * (5 + len(steps)) + max(step.memory for step in steps[::2]) / 2
     targets, tests = 4 * job.n_voxels * (job.n_images + job.n_test), 4 * job.n_voxels * job.n_test
     total = in_turn([Needs(0, 2e8, 2 * min(targets, LARGE), targets), *steps, Needs(0, predicting, run=2 * tests)])
-    return total._replace(memory=own_memory() + 1000 * job.n_voxels + total.memory)
+    return total._replace(memory=own_memory() + 1000 * job.n_voxels + 1.2 * total.memory)  # a fifth to spare
 
 # %% ../../nbs/4_models/49_needs.ipynb #efe223d6
 def within(limit: float, spaces: Spaces, readout: Readout, job: Job) -> tuple[Job, Needs]:
