@@ -111,7 +111,7 @@ def _banded(readout: Banded, features: Features, job: Job) -> Needs:
     shared = 4 * n_mixes * n * rank * bool(job.width)
     return in_turn([*making, Needs(operations, memory, disk=shared + results.run), results])
 
-# %% ../../nbs/4_readouts/30_needs.ipynb #73420ee1
+# %% ../../nbs/4_readouts/30_needs.ipynb #c424af95
 def _field_ridge(readout: FieldRidge, features: Features, job: Job) -> Needs:
     n, steps = job.n_images, []
     for tap in readout.taps:
@@ -164,7 +164,5 @@ def readout_needs(readout: Readout, features: Features, job: Job) -> Needs:
             channels = sum(shape_of(tap, features)[2] for tap in readout.taps)
             memory = min(2**30, 4 * 875 * job.n_images * channels) + _solve(channels, job._replace(width=0)).memory
             size = 4 * channels * job.n_voxels
-            return Needs(
-                875 * 2 * job.n_images * channels * (channels + 2 * job.n_voxels), memory + size, size, run=size
-            )
+            return Needs(readout.operations(features, job.n_images, job.n_voxels), memory + size, size, run=size)
     return _solve(min(width, job.n_images), job._replace(width=0))
