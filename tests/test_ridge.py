@@ -7,10 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import Ridge as PlainRidge
+from sklearn.linear_model import RidgeCV
 
 import neural_encoding as ne
 from neural_encoding.metrics import pcc
 from neural_encoding.nets.grid import grid_positions
+from neural_encoding.solvers import field_ridge
 from neural_encoding.solvers.field_ridge import field_bases, fit_fields
 from neural_encoding.solvers.field_search import search_fields
 
@@ -59,6 +61,22 @@ def test_the_walk_over_penalties_is_not_misled_by_groups():
     np.testing.assert_allclose(ridge.alpha, alphas[((np.array(each) - responses) ** 2).sum(axis=1).argmin(axis=0)])
 
 
+@pytest.mark.parametrize("n_features", [250, 700, 1500])
+@pytest.mark.parametrize("unevenness", [0, 0.3, 1])
+def test_the_walk_skips_no_step_that_would_gain(n_features, unevenness):
+    """Images of uneven size have uneven leverages, which is where the estimate is at its worst."""
+    rng, alphas = np.random.default_rng(0), np.logspace(-1, 4, 11)
+    features, signal, responses = planted(rng, 1100, n_features, 300, np.logspace(-1, 0.7, 300))
+    sizes = np.exp(unevenness * rng.normal(size=(1100, 1)))
+    features, responses = (features - 1) * sizes, responses + signal * (sizes - 1)
+    errors = RidgeCV(alphas, alpha_per_target=True, store_cv_results=True).fit(features, responses).cv_results_.sum(0)
+    found = ((ne.Ridge(alphas).fit(features, responses).held_out - responses) ** 2).sum(axis=0)
+    step = np.abs(errors / found[:, None] - 1).argmin(axis=1)
+    for neighbour in (step - 1, step, step + 1):
+        assert (found <= errors[np.arange(300), neighbour.clip(0, 10)] * (1 + 1e-5)).all()
+    np.testing.assert_allclose(found, errors[np.arange(300), step], rtol=1e-6)
+
+
 @pytest.mark.parametrize("n_features", [60, 400])
 @pytest.mark.parametrize("kind", ["sessions", "artefacts", "both", "scattered"])
 @pytest.mark.parametrize("group_size", [1, 4])
@@ -94,6 +112,19 @@ def planted_fields(rng, n_images, n_voxels):
     pooled = torch.einsum("fp,npc->fnc", pools, maps)
     signal = (pooled[np.arange(n_voxels) % 4].numpy() * rng.normal(size=(n_voxels, 1, 10))).sum(axis=2).T
     return maps, pooled, signal / signal.std(axis=0)
+
+
+def test_screened_fields_are_those_of_the_full_search(monkeypatch):
+    rng = np.random.default_rng(0)
+    maps, _, signal = planted_fields(rng, 2600, 24)
+    responses = torch.from_numpy(with_gaps(rng, signal + rng.normal(size=signal.shape), "both")).float()
+    maps = (maps - maps.mean(dim=0)) / 160**0.5
+    fields = field_bases(maps, grid_positions(4), torch.cat([FIELDS, FIELDS[1:] * torch.tensor([-1, -1, 2])]), 160)
+    monkeypatch.setattr(field_ridge, "SCREEN_FEATURES", 30)
+    screened, alone = fit_fields(maps, responses, fields), fit_fields(maps, responses[:, 3:4], fields)
+    monkeypatch.setattr(field_ridge, "SCREEN_IMAGES", 2600)
+    torch.testing.assert_close(screened.held_out, fit_fields(maps, responses, fields).held_out, atol=5e-3, rtol=0)
+    torch.testing.assert_close(screened.held_out[:, 3:4], alone.held_out, atol=5e-3, rtol=0)
 
 
 def test_fields_are_chosen_without_the_images_group():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['candidate_fields', 'principal_maps', 'FieldHead', 'FieldRidge']
 
-# %% ../../nbs/4_readouts/24_field_ridge.ipynb #b588eda6
+# %% ../../nbs/4_readouts/24_field_ridge.ipynb #2abe13d5
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -28,10 +28,10 @@ from .readout import Features, label, shape_of
 from .regression import in_blocks, solve_ridge
 from ..solvers.field_ridge import field_bases, fit_fields
 from ..solvers.field_weights import FieldWeights
-from ..solvers.spectrum import Tensors
+from ..solvers.spectrum import Tensors, lower_gram
 from ..task import HeldOut, Targets, batches_of
 
-# %% ../../nbs/4_readouts/24_field_ridge.ipynb #7ee7a02b
+# %% ../../nbs/4_readouts/24_field_ridge.ipynb #2cf07c29
 def candidate_fields() -> Tensor:
     "The `(15, 3)` x, y and size: the whole image, its middle, then grids of 2 x 2 and 3 x 3."
     grids = [(1, 0.0, 9.0), (1, 0.0, 0.3), (2, 0.15, 0.22), (3, 0.22, 0.15)]
@@ -48,7 +48,7 @@ def principal_maps(features: Features, tap: Tap, rows: Rows, n_channels: int) ->
     n_positions = prod(shape_of(tap, features)[:2])
     sample = torch.cat([roots(batch) for batch in batches_of(rows[:: -(-len(rows) * n_positions // 2**15)])])
     sample = sample.sub_(sample.mean(dim=0)).flatten(0, 1)
-    covariance = product(sample.T, sample) / len(sample)
+    covariance = lower_gram(sample.T.contiguous()) / len(sample)
     scale = channel_gain(covariance.diagonal().sqrt())
     projection = scale[:, None] * torch.linalg.eigh(covariance * scale * scale[:, None])[1][:, -n_channels:]
     maps = sample.new_empty(len(rows), n_positions, projection.shape[1])

@@ -68,7 +68,7 @@ class _Kernels:
             kernel.add_(self._grams[j], alpha=weight)
         return dict(zip(("values", "u"), kernel_basis(kernel)))
 
-# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #2c4e85ca
+# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #007d27c6
 _ALPHAS = torch.logspace(-5, 4, 28, dtype=torch.float64)
 
 
@@ -94,12 +94,12 @@ class _Block:
         self.alpha, self.intercept = torch.zeros_like(self.mean), torch.zeros_like(self.mean)
         self.duals, self.held_out = torch.zeros_like(measured), torch.zeros_like(measured)
 
-    def judge(self, number: int, values: Tensor, u: Tensor) -> None:
-        "Give the mix `number` to the voxels that it makes likelier."
-        if not self.by_error.all():
-            score = _surprise(values, u, self.responses)
-            better = (score < self.score) & ~self.by_error
-            self.score[better], self.mix[better] = score[better], number
+    def judge(self, number: int, values: Tensor, u: Tensor, rivals: Tensor) -> None:
+        "Give the mix `number` to the voxels that it makes likelier, of those that have one of its `rivals` or none."
+        if len(voxels := ((rivals[self.mix] | self.score.isinf()) & ~self.by_error).nonzero()[:, 0]):
+            score = _surprise(values, u, self.responses.T[run_of(voxels)].T)
+            better = score < self.score[voxels]
+            self.score[voxels[better]], self.mix[voxels[better]] = score[better], number
 
     def solve(self, number: int, u: Tensor, spectrum: Spectrum) -> None:
         "Fit the voxels that were given the mix, and try it on those that go by their error."
@@ -118,17 +118,19 @@ class _Block:
         weights[users] = product(self.duals.T[users].mul_(scale[users, None]), space)
         return weights.T
 
-# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #fc118a8c
+# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #d82be714
 def _search(kernels: _Kernels, blocks: list[_Block], mixes: Tensor, groups: Tensor, keep: Keep, name: str) -> None:
     "Leave each voxel at its best mix. Mixes are judged 1 GB at a time, and only the winners are solved."
     at_once = max(1, 2**30 // (len(groups) ** 2 * kernels.spaces[0].element_size()))
-    for numbers in batched(range(len(mixes)), at_once, strict=False):
+    leading = mixes == mixes.amax(dim=1, keepdim=True)
+    for numbers in batched(reversed(range(len(mixes))), at_once, strict=False):
         kept = (keep(f"{name}-{number}", partial(kernels.decomposed, mixes[number])) for number in numbers)
         bases = {number: (parts["values"], parts["u"]) for number, parts in zip(numbers, kept)}
         for number, (values, u) in bases.items():
             by_column = u.T.contiguous().T  # as `product` would otherwise copy it for every block
+            rivals = (leading & (mixes[number] > 0)).any(dim=1).to(u.device)
             for block in blocks:
-                block.judge(number, values, by_column)
+                block.judge(number, values, by_column, rivals)
         for number in numbers:
             values, u = bases.pop(number)
             spectrum = Spectrum(values, u, _ALPHAS, groups)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..hardware import product
 
-# %% ../../nbs/3_solvers/37_field_weights.ipynb #ba8c40c2
+# %% ../../nbs/3_solvers/37_field_weights.ipynb #00590076
 class View:
     "A field's features: those values of `basis.T @ maps` that the `(n_positions, n_channels)` mask `kept` marks."
 
@@ -24,8 +24,8 @@ class View:
 
     def of(self, maps: Tensor) -> Tensor:
         "The `(n, n_features)` features of `(n, n_positions, n_channels)` maps."
-        parts = [(self.basis.T.expand(len(part), -1, -1) @ part).flatten(1)[:, self.chosen] for part in maps.split(64)]
-        return torch.cat(parts)
+        turned = ((self.basis.T.expand(len(part), -1, -1) @ part).flatten(1) for part in maps.split(16))
+        return torch.cat([part.gather(1, self.chosen.expand(len(part), -1)) for part in turned])
 
     def on_maps(self, weights: Tensor) -> Tensor:
         "The transpose of `of`: `(n, n_features)` weights as `(n, n_positions, n_channels)`."

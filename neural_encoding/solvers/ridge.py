@@ -20,7 +20,7 @@ from .gaps import cells, centre_responses, cohorts, run_of
 from .groups import group_numbers
 from .spectrum import Basis, Keep, Spectrum, afresh, decompose, name_of
 
-# %% ../../nbs/3_solvers/31_ridge.ipynb #c0e1766e
+# %% ../../nbs/3_solvers/31_ridge.ipynb #6ee82710
 class RidgeFit(NamedTuple):
     "Each voxel at its best penalty. One with under 3 responses has no weights, and NaN for `alpha`."
 
@@ -53,7 +53,7 @@ def fit_ridge(
         others = torch.from_numpy(np.setdiff1d(np.arange(n), rows))
         spectrum = Spectrum(basis.values, basis.u, alphas, numbers[rows])
         for block in (voxels[part] for part in voxel_blocks(len(voxels), max(n, width))):
-            measured = responses[cells(rows, block)].to(x)
+            measured = responses[cells(rows, block)].to(x).T.contiguous().T  # voxel by voxel, as the products read it
             y, mean = centre_responses(measured)
             solution, columns = spectrum.solve(y, measured.isnan()), run_of(block)
             weights = basis.weights(solution.coefficients)

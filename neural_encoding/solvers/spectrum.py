@@ -17,7 +17,7 @@ from ..hardware import product
 from .gaps import fill_gaps
 from .groups import Groups, members_by_size
 
-# %% ../../nbs/3_solvers/39_spectrum.ipynb #13ee59b2
+# %% ../../nbs/3_solvers/39_spectrum.ipynb #0ceaa5e0
 type Tensors = dict[str, Tensor]
 # Given a name and a way to compute what does not depend on the voxels, it may return what it kept under that name.
 type Keep = Callable[[str, Callable[[], Tensors]], Tensors]
@@ -35,9 +35,9 @@ def name_of(rows: Tensor) -> str:
 
 def lower_gram(rows: Tensor) -> Tensor:
     "The lower triangle of `rows @ rows.T`, which is all that `eigh` reads."
-    gram = rows.new_zeros(len(rows), len(rows))
-    for end in range(512, len(rows) + 512, 512):
-        gram[end - 512 : end, :end] = product(rows[:end], rows[end - 512 : end].T).T
+    gram, step = rows.new_zeros(len(rows), len(rows)), 192 * (1 + len(rows) // 2500)
+    for start in range(0, len(rows), step):
+        gram[start:, start : start + step] = product(rows[start:], rows[start : start + step].T)
     return gram
 
 
@@ -149,7 +149,7 @@ def _thinned(fits: _Fits, counts: Tensor, index: Tensor) -> tuple[Tensor, Tensor
     factor = (n / spare(low) - 1) * low / alpha / (n / spare(alphas)[nearest] - 1)
     return nearest[place], factor[place, None].to(fits.u)
 
-# %% ../../nbs/3_solvers/39_spectrum.ipynb #15f08dde
+# %% ../../nbs/3_solvers/39_spectrum.ipynb #2e11b3e8
 class Solution(NamedTuple):
     "Ridge fits of centred responses, each at its best penalty."
 
@@ -168,6 +168,19 @@ def _rounds(pending: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         yield voxels, index
 
 
+def _may_gain(fits: _Fits, errors: Tensor, loadings: Tensor, estimates: Tensor, index: Tensor) -> Tensor:
+    "`(n_alphas, n_voxels)`: whether a penalty next to `index`, which gave the held-out `errors`, might do better."
+    mean, squares, parts = fits.slack.mean(dim=1, keepdim=True), errors.square(), loadings.square().T
+    relative, total = (fits.slack / mean).square(), squares.sum(dim=1)
+    steps = nn.functional.pad(fits.removed.diff(dim=0).square() @ parts, (0, 0, 1, 1))
+    is_above = torch.arange(len(mean), device=index.device)[:, None] > index
+    distance = steps[:-1].where(is_above, steps[1:]) / mean**2
+    spread = (1 / relative - 1).square().mean(dim=1, keepdim=True).sqrt()
+    doubt = spread * (distance + 8 * (distance * total / len(fits.u)).sqrt())
+    rounding = 30 * torch.finfo(total.dtype).eps * (total + fits.outside * parts.sum(dim=0)) / mean**fits.outside
+    return ~(estimates + (1 - relative) @ squares.T > total + doubt + rounding)
+
+
 def _held_out_errors(fits: _Fits, centred: Tensor, loadings: Tensor, missing: Tensor | None, index: Tensor) -> Tensor:
     if missing is None:
         return fits.errors(fits.residuals(centred, loadings, index), index)
@@ -176,7 +189,7 @@ def _held_out_errors(fits: _Fits, centred: Tensor, loadings: Tensor, missing: Te
     nearest, factor = _thinned(fits, missing.sum(dim=1), index)
     return residuals.lerp_(fits.errors(residuals.clone(), nearest), factor).masked_fill_(missing, 0)
 
-# %% ../../nbs/3_solvers/39_spectrum.ipynb #9e0cf335
+# %% ../../nbs/3_solvers/39_spectrum.ipynb #36807909
 class Spectrum:
     "A kernel's `values` and `u`, ready for any responses at the increasing `alphas`. `groups` are `group_numbers`."
 
@@ -213,6 +226,9 @@ class Spectrum:
                 better = total < exact[:, voxels].amin(dim=0)
                 exact[index, voxels], errors[voxels[better]] = total, found[better]
             pending = ((order - exact.argmin(dim=0)).abs() == 1) & exact.isinf()
+            if not self.has_groups and pending.any():
+                may_gain = _may_gain(fits, errors, loadings, estimates, exact.argmin(dim=0))
+                pending &= may_gain if gaps is None else may_gain | gaps.any(dim=1)
         (error, index), intercept = exact.min(dim=0), by_voxel.new_zeros(len(by_voxel))
         if gaps is not None:
             by_voxel, loadings = _filled(fits, by_voxel, loadings, gaps, index)
