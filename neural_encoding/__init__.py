@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/0_basics/00_package.ipynb #280886ed
+# %% ../nbs/0_basics/00_package.ipynb #1b6591a4
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from .cores import keep_to_cpu_limit
 
 if TYPE_CHECKING:
     from neural_encoding.analysis.algonauts import score_submission as score_submission
@@ -60,6 +62,9 @@ if TYPE_CHECKING:
     from neural_encoding.solvers.estimators import Romp as Romp
     from neural_encoding.study.folds import cross_validate as cross_validate
     from neural_encoding.study.running import run_study as run_study
+
+# %% ../nbs/0_basics/00_package.ipynb #0b4a9afe
+keep_to_cpu_limit()
 
 # %% ../nbs/0_basics/00_package.ipynb #5d461999
 _HOMES = {

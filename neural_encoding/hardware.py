@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Precision', 'device_fault', 'choose_device', 'choose_dtype', 'true_float32', 'repeatable', 'product']
 
-# %% ../nbs/0_basics/06_hardware.ipynb #99475d1d
+# %% ../nbs/0_basics/06_hardware.ipynb #d9ebe032
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
@@ -13,9 +13,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from .cores import yield_under_load
 from .progress import warn
 
-# %% ../nbs/0_basics/06_hardware.ipynb #507e504e
+# %% ../nbs/0_basics/06_hardware.ipynb #74e5d4f3
 def device_fault(name: str | torch.device) -> str | None:
     "Why PyTorch cannot compute on the device called `name`, if it cannot."
     try:
@@ -29,6 +30,8 @@ def device_fault(name: str | torch.device) -> str | None:
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
     "The device called `name`; by default the first CUDA card that works, or else the CPU."
+    if torch.get_num_threads() > 1:
+        yield_under_load()  # here, because all work starts by choosing a device
     if name is not None and name != "auto":
         if fault := device_fault(name):
             raise ValueError(f"Cannot use the device {str(name)!r} ({fault}); try cpu")

@@ -1,4 +1,9 @@
-"""Cards that PyTorch lists but cannot use, and float32. No card is needed: `fake_cards` stands in for them."""
+"""Cards that PyTorch lists but cannot use (`fake_cards` stands in for them), float32, and shared cores."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -125,3 +130,55 @@ def test_a_fit_extracts_its_features_without_tf32(small):
     ):
         ne.fit(small, "ridge", backbone="resnet18", pretrained=False, image_size=32, precision="float32")
     assert seen == {"ieee"}
+
+
+several_cores = pytest.mark.skipif(sys.platform != "linux" or os.process_cpu_count() < 2, reason="needs two, on Linux")
+
+
+def printed_by(code, **variables):
+    """What `code` prints in a new Python that has no settings of threads but `variables`."""
+    plain = {name: value for name, value in os.environ.items() if "THREADS" not in name and "OMP_" not in name}
+    return subprocess.check_output([sys.executable, "-c", code], env=plain | variables, text=True).strip()
+
+
+@several_cores
+@pytest.mark.parametrize(
+    ("imports", "variables", "expected"),
+    [
+        ("neural_encoding, numpy", {}, "{1}"),
+        ("numpy, torch, neural_encoding, scipy.linalg", {}, "{1}"),
+        ("numpy, neural_encoding", {"OMP_NUM_THREADS": "2"}, "{2}"),
+        ("numpy, neural_encoding", {"OPENBLAS_NUM_THREADS": "2"}, "{2}"),
+        ("neural_encoding, numpy", {"OMP_NUM_THREADS": "2", "NEURAL_ENCODING_SET_THREADS": "2"}, "{1}"),
+    ],
+)
+def test_a_job_keeps_to_its_cores_unless_the_user_chose(imports, variables, expected):
+    code = f"import {imports}, threadpoolctl; print({{p['num_threads'] for p in threadpoolctl.threadpool_info()}})"
+    assert printed_by(code, SLURM_CPUS_PER_TASK="1", **variables) == expected
+
+
+CROWDED = """
+import os, resource, time, torch
+from neural_encoding.hardware import choose_device
+
+def n_sleeps():
+    before, ones = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw, torch.ones(2**17)
+    for _ in range(100):
+        ones += 1
+        sum(range(10_000))  # a pause that a spinning thread sits out
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before
+
+torch.set_num_threads(2)
+choose_device("cpu")
+n_sleeps()
+for thread in os.listdir("/proc/self/task"):  # one core for both, as if other work had taken the rest
+    os.sched_setaffinity(int(thread), [min(os.sched_getaffinity(0))])
+print(any(n_sleeps() >= 90 for _ in range(3)))
+"""
+
+
+@several_cores
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs the scheduler's statistics")
+@pytest.mark.parametrize(("variables", "sleeps"), [({}, "True"), ({"GOMP_SPINCOUNT": "INFINITE"}, "False")])
+def test_threads_that_lack_cores_sleep_unless_the_user_chose(variables, sleeps):
+    assert printed_by(CROWDED, **variables) == sleeps
