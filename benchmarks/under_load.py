@@ -7,6 +7,7 @@ machine, without OMP_NUM_THREADS.
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -24,7 +25,7 @@ def timed(spinning: bool, loads: list[int], repeats: int) -> dict[str, list[floa
     if spinning:
         os.environ["GOMP_SPINCOUNT"] = "300000"  # the default, and once it is set we leave it alone
     data, (x, y) = ne.simulate(200, 10, image_size=32), np.random.default_rng(0).normal(size=(2, 600, 300))
-    fits = {
+    fits: dict[str, Callable[[], object]] = {
         "Ridge": partial(ne.Ridge().fit, x, y),
         "rf-ridge": partial(ne.fit, data, "rf-ridge", backbone="test_resnet", pretrained=False, image_size=32),
         "gnet-fpf": partial(ne.fit, data, "gnet-fpf", image_size=32, epochs=1),

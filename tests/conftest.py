@@ -15,7 +15,7 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 COMMAND = str(Path(sys.executable).with_name("neural-encoding"))
-TINY = {"backbone": "resnet18", "pretrained": False, "image_size": 64, "width": 16, "max_words": 12, "epochs": 2}
+TINY = {"backbone": "test_convnext", "pretrained": False, "image_size": 64, "width": 16, "max_words": 12, "epochs": 2}
 TINY_OPTIONS = [f"--set={key}={value}" for key, value in TINY.items()]
 
 

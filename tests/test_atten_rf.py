@@ -76,7 +76,7 @@ def test_the_papers_preset(small):
         ({"receptive_field": False}, False),
         ({"channel_attention": False, "tune": False}, True),
         ({"multitask": True}, True),
-        ({"earlier_layers": "layer1,layer3"}, True),
+        ({"earlier_layers": "stages.0,stages.2"}, True),
     ],
 )
 def test_variants_cut_what_they_name_and_reload(small, tmp_path, switch, captioner_matters):
@@ -97,9 +97,9 @@ def test_a_corpus_smaller_than_an_epoch_has_steps(small, tmp_path):
 
 
 def test_a_stack_resumes_its_trained_members(small, tmp_path, monkeypatch, caplog):
-    members = [{"model": "atten-rf", **TINY}, "ridge:resnet18:image_size=32"]
+    members = [{"model": "atten-rf", **TINY}, "ridge:test_resnet:image_size=32"]
     with monkeypatch.context() as patch:
-        patch.setattr("neural_encoding.readouts.mix.mix", lambda *_: 1 / 0)
+        patch.setattr("neural_encoding.readouts.mix.mix_in_blocks", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             ne.fit(small, "stack", members=members, pretrained=False, out=tmp_path)
     with pytest.raises(FileExistsError, match="--overwrite"):

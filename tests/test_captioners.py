@@ -55,7 +55,7 @@ def test_a_captioner_has_no_voxels_to_work_on(cli, folder, tmp_path):
 
 
 def test_a_run_without_a_captioner_is_refused(cli, small, folder, tmp_path):
-    ne.fit(small, "ridge", backbone="resnet18", pretrained=False, image_size=32, out=tmp_path / "ridge")
+    ne.fit(small, "ridge", backbone="test_resnet", pretrained=False, image_size=32, out=tmp_path / "ridge")
     cli("caption", tmp_path / "ridge", folder / "images", fails="has no captioner")
     with pytest.raises(ValueError, match="no trained captioner"):
         ne.fit(small, **TINY, captioner=tmp_path / "ridge")

@@ -108,7 +108,7 @@ def test_occupied_folders(cli, folder, tmp_path):
 
 
 def test_a_killed_fit_resumes_to_the_same_predictions(cli, folder, tmp_path):
-    options = [*TINY_OPTIONS, "--epochs", "5", "--set", "patience=5"]
+    options = [*TINY_OPTIONS, "--epochs", "8", "--set", "patience=8"]
     killed = tmp_path / "killed"
     process = subprocess.Popen([COMMAND, "fit", folder, "--out", killed, *options], stderr=subprocess.DEVNULL)
     while not (killed / "history.csv").exists() and process.poll() is None:
@@ -144,7 +144,7 @@ def test_subjects_share_a_core(cli, tmp_path):
 
 
 def test_folds_predict_every_image(cli, folder, tmp_path):
-    ridge = ["--model", "ridge", "--backbone", "resnet18", "--no-pretrained", "--set", "image_size=32"]
+    ridge = ["--model", "ridge", "--backbone", "test_resnet", "--no-pretrained", "--set", "image_size=32"]
     assert "60 test images" in cli("fit", folder, "--folds", 2, "--out", tmp_path / "run", *ridge)
     cli("predict", tmp_path / "run", folder / "images", "--out", tmp_path / "new.npy", fails="fold-N")
     cli("fit", folder, "--out", tmp_path / "plain", *ridge)

@@ -59,7 +59,7 @@ READOUTS = {
     "flexible": ne.FlexibleFields(epochs=1),
     "atten-rf": ne.AttenRF(epochs=1),
 }
-QUICK = {"gabor-fwrf": {"frequencies": 3, "top_frequency": 8}, "cnn-romp": {"layers": "layer1.1,layer4.1"}}
+QUICK = {"gabor-fwrf": {"frequencies": 3, "top_frequency": 8}, "cnn-romp": {"layers": "stages.0,stages.3"}}
 
 
 def refusal(space, readout):

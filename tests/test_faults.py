@@ -24,7 +24,7 @@ from neural_encoding.files import atomic_path
 from neural_encoding.models.run_folder import RunFolder, claim
 from neural_encoding.papers.fits import cached_fit
 
-RIDGE = ["--model", "ridge", "--backbone", "resnet18", "--no-pretrained", "--set", "image_size=32"]
+RIDGE = ["--model", "ridge", "--backbone", "test_resnet", "--no-pretrained", "--set", "image_size=32"]
 
 
 @pytest.fixture(autouse=True)
@@ -47,12 +47,12 @@ def files_up_to(n_bytes):
 
 def test_a_full_disk_loses_nothing(cli, folder, tmp_path):
     run = tmp_path / "run"
-    with files_up_to(50_000):
+    with files_up_to(5000):
         cli("prepare", "folder", folder, "--out", tmp_path / "data.h5", fails="data.h5: File too large")
         cli("fit", folder, "--out", run, *RIDGE, fails="NEURAL_ENCODING_CACHE")
     cli("fit", folder, "--out", run, *RIDGE)
     before = contents(run)
-    with files_up_to(10**7):
+    with files_up_to(10**6):
         cli("fit", folder, "--out", run, *RIDGE, "--seed", 1, "--overwrite", fails="Cannot write")
     assert contents(run) == before
     assert not [*tmp_path.rglob(".partial-*"), *tmp_path.glob("*.h5")]
@@ -65,7 +65,7 @@ def test_a_read_only_folder_is_refused_before_any_work(cli, folder, cache, tmp_p
     monkeypatch.setattr(Path, "mkdir", refuse)
     cli("fit", folder, "--out", tmp_path / "run", *RIDGE, fails="run: Read-only file system")
     with pytest.raises(OSError, match=r"Cannot use the cache.*Read-only"):
-        ne.fit(folder, "ridge", backbone="resnet18", pretrained=False, image_size=32)
+        ne.fit(folder, "ridge", backbone="test_resnet", pretrained=False, image_size=32)
 
 
 def test_a_damaged_cache_is_rebuilt_and_can_be_cleared(cli, folder, cache, tmp_path):
@@ -106,7 +106,7 @@ def test_damaged_and_newer_runs_are_refused(cli, folder, tmp_path):
     run = tmp_path / "run"
     cli("fit", folder, "--out", run, *RIDGE)
     predict = ["predict", run, folder / "images", "--out", tmp_path / "new.npy"]
-    os.truncate(run / "weights.safetensors", 10**6)
+    os.truncate(run / "weights.safetensors", 10**5)
     cli(*predict, fails="weights.safetensors is damaged")
     (run / "config.json").write_text(json.dumps(json.loads((run / "config.json").read_text()) | {"format": 99}))
     cli(*predict, fails="format 99")
@@ -135,15 +135,15 @@ def test_a_loss_that_stays_finite_but_never_settles_is_reported(cli, folder, tmp
 
 
 def test_cached_fits_are_mended_and_count_towards_the_limit(small, cache, monkeypatch):
-    settings = {"backbone": "resnet18", "pretrained": False, "image_size": 32}
+    settings = {"backbone": "test_resnet", "pretrained": False, "image_size": 32}
     first = cached_fit(small, "ridge", **settings)
     [weights] = cache.rglob("weights.safetensors")
     os.truncate(weights, 1000)
     np.testing.assert_array_equal(cached_fit(small, "ridge", **settings).run.predictions, first.run.predictions)
-    monkeypatch.setenv("NEURAL_ENCODING_CACHE_GB", "0.06")  # room for one ResNet-18
+    monkeypatch.setenv("NEURAL_ENCODING_CACHE_GB", "0.003")  # room for one such network
     cached_fit(small, "ridge", seed=1, **settings)
     assert not weights.exists()
-    assert sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()) < 6e7
+    assert sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()) < 3e6
 
 
 def test_too_many_voxels_are_refused(small):

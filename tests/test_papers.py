@@ -27,7 +27,7 @@ def run_notebook(name, **choices):
 def study(cli, folder, tmp_path):
     (tmp_path / "study.toml").write_text(
         'datasets = ["recording"]\nmodels = ["ridge"]\nper_roi = true\n'
-        '[settings]\nbackbone = "resnet18"\npretrained = false\nimage_size = 32\nlayers = ["layer1"]\n'
+        '[settings]\nbackbone = "test_resnet"\npretrained = false\nimage_size = 32\nlayers = ["layer1"]\n'
         '[variants.deep]\nmodel = "ridge"\nlayers = ["layer3"]\nrois = ["simulated-shape"]\n'
     )
     cli("study", tmp_path / "study.toml", "--out", tmp_path / "study")
