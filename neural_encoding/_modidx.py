@@ -2993,6 +2993,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'neural_encoding/solvers/groups.py'),
                                                 'neural_encoding.solvers.groups.group_numbers': ( '3_solvers/groups.html#group_numbers',
                                                                                                   'neural_encoding/solvers/groups.py'),
+                                                'neural_encoding.solvers.groups.grouped_share': ( '3_solvers/groups.html#grouped_share',
+                                                                                                  'neural_encoding/solvers/groups.py'),
                                                 'neural_encoding.solvers.groups.members_by_size': ( '3_solvers/groups.html#members_by_size',
                                                                                                     'neural_encoding/solvers/groups.py')},
             'neural_encoding.solvers.mixing': { 'neural_encoding.solvers.mixing._descend': ( '3_solvers/mixing.html#_descend',

@@ -185,3 +185,19 @@ def test_models_fit_without_a_session_and_leave_out_groups(name):
     data = ne.Dataset.from_arrays(twins, noise, stimuli=stimuli)
     fitted = ne.fit(data, name, **settings).predict(data.images[data.train])
     assert np.median(pcc(noise[:100], fitted)) < 0.8  # twins that chose each other's penalties would be interpolated
+
+
+def test_a_few_twins_are_left_out_together_by_the_quick_search():
+    rng = np.random.default_rng(0)
+    twins = np.r_[np.arange(596), np.arange(4)]
+    features = rng.normal(size=(596, 700))[twins]
+    responses = (
+        features[:, :20] @ rng.normal(size=(20, 30)) + (np.logspace(0, 1.3, 30) * rng.normal(size=(596, 30)))[twins]
+    )
+    alphas = np.logspace(-1, 5, 13)
+    quick = ne.Ridge(alphas).fit(features, responses, groups=twins)
+    each = [ne.Ridge([alpha]).fit(features, responses, groups=twins).held_out for alpha in alphas]
+    errors = [np.linalg.norm(held_out - responses, axis=0) for held_out in (quick.held_out, *each)]
+    np.testing.assert_allclose(errors[0], np.min(errors[1:], axis=0), rtol=1e-3)
+    without = ne.Ridge([quick.alpha[0]]).fit(features[twins != 0], responses[twins != 0, 0])
+    assert quick.held_out[0, 0] == pytest.approx(without.predict(features[:1])[0], abs=1e-3)

@@ -146,11 +146,11 @@ def _stack(values: dict[str, Any]) -> Parts:
         seeds |= {label: settings.seed} if "seed" in own else {}
     return _own_spaces(values, spaces), Mix(readouts, seeds)
 
-# %% ../../nbs/4_models/46_recipes.ipynb #5a562492
+# %% ../../nbs/4_models/46_recipes.ipynb #85514a4c
 _RESNET: dict[str, Any] = {"backbone": "resnet101.tv_in1k", "image_size": 256, "tune": True}
 _ALEXNET = {"backbone": "alexnet", "tune": False}
 _RATES: dict[str, Any] = {"batch_size": 128, "field_learning_rate": 1e-3, "backbone_learning_rate": 1e-3}
-_FLEXIBLE, _GAUSSIAN = _RATES | {"standardise": False}, {"paper": {"floor": 0}}
+_FLEXIBLE, _GAUSSIAN = _RATES | {"standardise": False}, {"paper": {"floor": 0, "shortlist": None}}
 _MULTILAYER = {"earlier_layers": ["all"], "tune": False, "image_size": 128, "grid": 8, "penalty": 3}
 _VECTORS = {"layers": None, "reduce": "grid", "max_features": None}
 
@@ -188,7 +188,7 @@ MODELS = {
     "alexnet-gpf": Recipe(
         "Gaussian pooling fields on a frozen AlexNet (Allen et al. 2022).",
         (Network, GaussianFields),
-        {"image_size": 227, "penalties": np.logspace(3, 7, 9).tolist()},
+        {"image_size": 227, "penalties": np.logspace(3, 7, 9).tolist(), "shortlist": 3},
         fixed=_ALEXNET,
         presets=_GAUSSIAN,
     ),

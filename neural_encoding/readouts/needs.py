@@ -57,8 +57,8 @@ def in_turn(steps: Iterable[Needs]) -> Needs:
         total = Needs(*map(sum, zip(total, step)))._replace(memory=peak)
     return total
 
-# %% ../../nbs/4_readouts/30_needs.ipynb #fa1be0f4
-def _solve(n_columns: int, job: Job, passes: float = 4.5) -> Needs:
+# %% ../../nbs/4_readouts/30_needs.ipynb #1372294b
+def _solve(n_columns: int, job: Job, passes: float = 3) -> Needs:
     "Ridge on so many columns. `passes` counts the products of the responses with the eigenvectors."
     n, rank = job.n_images, min(job.n_images, n_columns)
     images = rank**2 * max(n, n_columns) * (1 if rank == n else 3) + 10 * rank**3
@@ -91,7 +91,7 @@ def _regression(readout: Reducing, features: Features, job: Job) -> Needs:
     steps, held_out = [], 2 * job.n_images * job.n_voxels * job.is_member
     for tap in readout.taps:
         width, making = _columns(readout, features, tap, job)
-        solving = _solve(width, job if readout.in_blocks else job._replace(width=0), 4.5 if readout.is_ridge else 30)
+        solving = _solve(width, job if readout.in_blocks else job._replace(width=0), 3 if readout.is_ridge else 30)
         solving = solving._replace(memory=solving.memory + 12 * width * job.block)
         results = _results(4 * width * job.n_voxels, held_out, job)
         layer = in_turn([making, solving, results])
@@ -103,7 +103,7 @@ def _banded(readout: Banded, features: Features, job: Job) -> Needs:
     widths, making = zip(*(_columns(readout, features, tap, job) for tap in readout.taps))
     n, n_bands = job.n_images, len(features.names()) if features.names()[1:] else len(widths)
     n_mixes, rank = len(candidate_mixes(n_bands)), min(n, sum(widths))
-    solving = _solve(rank, job, n_mixes + 5)
+    solving = _solve(rank, job, 0.7 * n_mixes + 4)
     operations = solving.operations + n_mixes * 10 * rank**3 + sum(widths) * n * (n + 2 * job.n_voxels)
     kernels = n_bands * n * rank + min(2**28, n_mixes * n * rank) * (not job.width)
     memory = solving.memory + 4 * (kernels + 2 * sum(widths) * (n + 1.5 * job.block))
@@ -111,7 +111,7 @@ def _banded(readout: Banded, features: Features, job: Job) -> Needs:
     shared = 4 * n_mixes * n * rank * bool(job.width)
     return in_turn([*making, Needs(operations, memory, disk=shared + results.run), results])
 
-# %% ../../nbs/4_readouts/30_needs.ipynb #c424af95
+# %% ../../nbs/4_readouts/30_needs.ipynb #32de06e6
 def _field_ridge(readout: FieldRidge, features: Features, job: Job) -> Needs:
     n, steps = job.n_images, []
     for tap in readout.taps:
@@ -120,7 +120,7 @@ def _field_ridge(readout: FieldRidge, features: Features, job: Job) -> Needs:
         values, sample = places * min(channels, n_components), min(n * places, 2**15)
         width, n_fields = min(values, n_features), 15 if places > 1 else 1
         projecting = 2 * sample * channels**2 + 10 * channels**3 + 2 * n * channels * values
-        solving = _solve(width, job, 1 + 8 / n_fields)
+        solving = _solve(width, job, 0.55 if n > 2500 and n_fields > 1 else 1 + 6 / n_fields)
         operations = projecting + n_fields * (solving.operations + 3 * n * places * values)
         searching = solving.memory + 4 * (2 * n * width + 3 * n * job.block + n * values * (not job.width))
         memory = max(4 * (n * values + 2.2 * sample * channels + 4 * channels**2), searching)

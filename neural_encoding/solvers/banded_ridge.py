@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['candidate_mixes', 'BandedFit', 'fit_banded_ridge', 'split_r2']
 
-# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #15925dec
+# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #329bebea
 from collections.abc import Sequence
 from functools import partial
 from itertools import batched, combinations
@@ -19,7 +19,7 @@ from torch import Tensor
 from ..hardware import product
 from ..memory import reusing_memory, voxel_blocks
 from .gaps import cells, centre_responses, cohorts, run_of
-from .groups import group_numbers, members_by_size
+from .groups import FEW_GROUPED, group_numbers, grouped_share
 from neural_encoding.solvers.spectrum import (
     Keep,
     Spectrum,
@@ -68,7 +68,7 @@ class _Kernels:
             kernel.add_(self._grams[j], alpha=weight)
         return dict(zip(("values", "u"), kernel_basis(kernel)))
 
-# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #007d27c6
+# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #68641c69
 _ALPHAS = torch.logspace(-5, 4, 28, dtype=torch.float64)
 
 
@@ -85,10 +85,10 @@ def _surprise(values: Tensor, u: Tensor, responses: Tensor) -> Tensor:
 class _Block:
     "Some voxels' `(n_stimuli, n_voxels)` responses, and the best fit to each so far."
 
-    def __init__(self, measured: Tensor, has_groups: bool) -> None:
+    def __init__(self, measured: Tensor, is_grouped: bool) -> None:
         measured = measured.T.contiguous().T  # voxel by voxel in memory, as the products read them
         (self.responses, self.mean), self.missing = centre_responses(measured), measured.isnan()
-        self.by_error = (self.missing.count_nonzero(dim=0) > 0.05 * len(measured)) | has_groups
+        self.by_error = (self.missing.count_nonzero(dim=0) > 0.05 * len(measured)) | is_grouped
         self.score = torch.full_like(self.mean, torch.inf, dtype=torch.float64)
         self.mix = torch.zeros_like(self.mean, dtype=torch.long)
         self.alpha, self.intercept = torch.zeros_like(self.mean), torch.zeros_like(self.mean)
@@ -137,7 +137,7 @@ def _search(kernels: _Kernels, blocks: list[_Block], mixes: Tensor, groups: Tens
             for block in blocks:
                 block.solve(number, u, spectrum)
 
-# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #a9006a6b
+# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #c45ebc84
 class BandedFit(NamedTuple):
     "Each voxel at its best penalties. One with under 3 responses has no weights, and NaN for `alpha`."
 
@@ -160,9 +160,9 @@ def fit_banded_ridge(
     fit = BandedFit(*(spaces[0].new_zeros(*shape, n_voxels, device=responses.device) for shape in shapes))
     fit.alpha.fill_(torch.nan)
     for rows, voxels in cohorts(responses):
-        kernels, has_groups = _Kernels([x[run_of(rows)] for x in spaces]), bool(members_by_size(numbers[rows]))
+        kernels, is_grouped = _Kernels([x[run_of(rows)] for x in spaces]), grouped_share(numbers[rows]) > FEW_GROUPED
         parts = [voxels[part] for part in voxel_blocks(len(voxels), max(n, sum(widths)))]
-        blocks = [_Block(responses[cells(rows, part)].to(spaces[0]), has_groups) for part in parts]
+        blocks = [_Block(responses[cells(rows, part)].to(spaces[0]), is_grouped) for part in parts]
         _search(kernels, blocks, mixes, numbers[rows], keep, name_of(rows))
         for part, block in zip(parts, blocks):
             gains = kernels.gains[:, None]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCREEN_IMAGES', 'SCREEN_FEATURES', 'SHORTLIST', 'FieldFit', 'field_bases', 'fit_fields']
 
-# %% ../../nbs/3_solvers/37_field_ridge.ipynb #5f4ce2cd
+# %% ../../nbs/3_solvers/37_field_ridge.ipynb #ca1afd78
 from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from ..memory import reusing_memory, voxel_blocks
 from .field_screen import shortlist_fields
 from .field_weights import FieldWeights, View
 from .gaps import cells, centre_responses, cohorts, run_of
-from .groups import group_numbers, members_by_size
+from .groups import FEW_GROUPED, group_numbers, grouped_share
 from .spectrum import Basis, Keep, Spectrum, Tensors, afresh, decompose, name_of
 
 # %% ../../nbs/3_solvers/37_field_ridge.ipynb #efca9067
@@ -59,7 +59,7 @@ def _largest(basis: Tensor, channel_variance: Tensor, covariance: Tensor, n_feat
     tail = variance.flatten()[order].flip(0).cumsum(dim=0).flip(0)
     return (order.argsort() < min(n_features, max(1, int((tail > 0.01 * tail[0]).sum())))).view_as(variance)
 
-# %% ../../nbs/3_solvers/37_field_ridge.ipynb #5efedcf3
+# %% ../../nbs/3_solvers/37_field_ridge.ipynb #d588885e
 class _Cohort:
     "The search of the `voxels` that were measured on `rows`. It writes each improvement into `fit`."
 
@@ -75,7 +75,8 @@ class _Cohort:
             self.missing[part] = self.responses[part].isnan()
             centred, self.mean[part] = centre_responses(self.responses[part].T)
             self.responses[part] = centred.T
-        self.margin = 1 + min(0.01, 10 / len(rows)) + 2 * self.missing.count_nonzero(dim=1) / len(rows)
+        unseen = self.missing.count_nonzero(dim=1) / len(rows) + grouped_share(self.groups)  # by the estimate
+        self.margin = 1 + min(0.01, 10 / len(rows)) + 2 * unseen
         self.best_estimate, self.best_error = self.mean.new_full((2, len(voxels)), torch.inf)
 
     def decomposed(self, features_of: Callable[[], Tensor], is_dual: bool) -> Tensors:
@@ -96,7 +97,7 @@ class _Cohort:
         for some in takers.split(self.at_once):
             loadings, estimates = spectrum.estimates(self.responses[run_of(some)].T)
             self.best_estimate[some] = best = self.best_estimate[some].minimum(estimates.amin(dim=0))
-            is_close = (estimates.amin(dim=0) <= self.margin[some] * best) | spectrum.has_groups
+            is_close = (estimates.amin(dim=0) <= self.margin[some] * best) | spectrum.has_many_groups
             close, estimated = some[is_close], (loadings.T[is_close].T, estimates[:, is_close])
             solution = spectrum.solve(self.responses[close].T, self.missing[close].T, estimated)
             better = solution.error < self.best_error[close]
@@ -127,7 +128,7 @@ def _shortlists(maps: Tensor, responses: Tensor, bases: Tensor, keep: Keep) -> T
     features, parts = [kept[str(n)] for n in range(len(bases))], voxel_blocks(responses.shape[1], len(maps))
     return torch.cat([shortlist_fields(features, responses[:, part].to(maps), SHORTLIST) for part in parts])
 
-# %% ../../nbs/3_solvers/37_field_ridge.ipynb #66046336
+# %% ../../nbs/3_solvers/37_field_ridge.ipynb #9a3f9159
 def field_bases(
     maps: Tensor,  # (n_stimuli, n_positions, n_channels), centred, with uncorrelated channels
     positions: Tensor,  # (n_positions, 2)
@@ -156,7 +157,7 @@ def fit_fields(
     coefficients = maps.new_zeros(n_voxels, len(fields["maps"]) or max(len(view.chosen) for view in views))
     weights = FieldWeights(**fields, field=intercept.long(), coefficients=coefficients)
     fit = FieldFit(weights, intercept, maps.new_zeros(n_voxels, len(maps)).T)
-    is_screened = len(maps) > SCREEN_IMAGES and len(views) > SHORTLIST and not members_by_size(numbers)
+    is_screened = len(maps) > SCREEN_IMAGES and len(views) > SHORTLIST and grouped_share(numbers) <= FEW_GROUPED
     every = torch.arange(len(views), device=maps.device).expand(n_voxels, -1)
     lists = _shortlists(maps, responses, fields["bases"], keep) if is_screened else every
     searches = [_Cohort(fit, responses, rows, voxels, numbers) for rows, voxels in cohorts(responses)]

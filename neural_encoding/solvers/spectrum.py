@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['afresh', 'name_of', 'lower_gram', 'kernel_basis', 'decompose', 'Basis', 'Solution', 'Spectrum']
 
-# %% ../../nbs/3_solvers/39_spectrum.ipynb #055fae94
+# %% ../../nbs/3_solvers/39_spectrum.ipynb #3f9bacb6
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..files import digest
 from ..hardware import product
 from .gaps import fill_gaps
-from .groups import Groups, members_by_size
+from .groups import FEW_GROUPED, Groups, grouped_share, members_by_size
 
 # %% ../../nbs/3_solvers/39_spectrum.ipynb #0ceaa5e0
 type Tensors = dict[str, Tensor]
@@ -72,7 +72,7 @@ class Basis:
             return product(product(self.u, coefficients).T, self._axes).T
         return product(self._axes, coefficients)
 
-# %% ../../nbs/3_solvers/39_spectrum.ipynb #4699efec
+# %% ../../nbs/3_solvers/39_spectrum.ipynb #738d08ee
 class _Fits:
     "Ridge at each of `alphas`. Responses are `(n_voxels, n_stimuli)`, and `index` has a penalty for each voxel."
 
@@ -98,13 +98,13 @@ class _Fits:
         "The held-out errors, in place of the `residuals`."
         if not self.groups:
             return residuals.div_(self.slack[index])
+        own = [residuals.T[groups.rows] for groups in self.groups]
+        errors = residuals.div_(self.slack[index])
         for penalty in index.unique().tolist():
-            own = residuals[index == penalty].T.contiguous()
-            errors = own / self.slack[penalty, :, None]
-            for groups in self.groups:
-                errors[groups.rows] = groups.errors(own[groups.rows], penalty)
-            residuals[index == penalty] = errors.T
-        return residuals
+            voxels = (index == penalty).nonzero()[:, 0]
+            for groups, part in zip(self.groups, own):
+                errors.T[groups.rows[:, :, None], voxels] = groups.errors(part[:, :, voxels], penalty)
+        return errors
 
 # %% ../../nbs/3_solvers/39_spectrum.ipynb #183f16f2
 def _filled(fits: _Fits, centred: Tensor, loadings: Tensor, missing: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,13 +189,13 @@ def _held_out_errors(fits: _Fits, centred: Tensor, loadings: Tensor, missing: Te
     nearest, factor = _thinned(fits, missing.sum(dim=1), index)
     return residuals.lerp_(fits.errors(residuals.clone(), nearest), factor).masked_fill_(missing, 0)
 
-# %% ../../nbs/3_solvers/39_spectrum.ipynb #36807909
+# %% ../../nbs/3_solvers/39_spectrum.ipynb #c95cb6af
 class Spectrum:
     "A kernel's `values` and `u`, ready for any responses at the increasing `alphas`. `groups` are `group_numbers`."
 
     def __init__(self, values: Tensor, u: Tensor, alphas: Tensor, groups: Tensor | None = None) -> None:
         self._fits = _Fits(values, u, alphas, groups)
-        self.has_groups = bool(self._fits.groups)
+        self.has_many_groups = groups is not None and grouped_share(groups) > FEW_GROUPED
 
     def estimates(self, responses: Tensor) -> tuple[Tensor, Tensor]:
         "`U' responses`, and the `(n_alphas, n_voxels)` generalised cross-validation errors."
@@ -214,7 +214,7 @@ class Spectrum:
         gaps = missing.T.contiguous() if missing is not None and missing.any() else None
         padded, order = nn.functional.pad(estimates, (0, 0, 1, 1), value=torch.inf), torch.arange(len(estimates))
         order, pending = order[:, None].to(estimates.device), (estimates < padded[:-2]) & (estimates <= padded[2:])
-        if self.has_groups:
+        if self.has_many_groups:
             pending[:] = order.flip(0) % 3 == 0
         pending |= fits.u.numel() <= (2**18 if fits.u.dtype == torch.float64 else 2**13)
         exact, errors = torch.full_like(estimates, torch.inf), torch.zeros_like(by_voxel)
@@ -226,7 +226,7 @@ class Spectrum:
                 better = total < exact[:, voxels].amin(dim=0)
                 exact[index, voxels], errors[voxels[better]] = total, found[better]
             pending = ((order - exact.argmin(dim=0)).abs() == 1) & exact.isinf()
-            if not self.has_groups and pending.any():
+            if not fits.groups and pending.any():
                 may_gain = _may_gain(fits, errors, loadings, estimates, exact.argmin(dim=0))
                 pending &= may_gain if gaps is None else may_gain | gaps.any(dim=1)
         (error, index), intercept = exact.min(dim=0), by_voxel.new_zeros(len(by_voxel))

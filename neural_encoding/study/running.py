@@ -111,7 +111,7 @@ def _claim(out: Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
         (out / ".study").touch()
 
-# %% ../../nbs/7_interfaces/84_study.ipynb #1eb107fb
+# %% ../../nbs/7_interfaces/84_study.ipynb #d67c99e1
 def run_study(
     config: PathLike,
     out: PathLike,
@@ -129,7 +129,7 @@ def run_study(
     fits = list(plan_fits(study, Path(config).parent, out, allow_missing=dry_run))
     if dry_run:
         table, needs = fit_table(fits, out), forecasts(fits, study.device if study.slurm is None or local else "cpu")
-        return table.assign(**needs.fillna({"error": table.error}))
+        return table.assign(**needs).assign(error=table.error.where(needs.error.isna(), needs.error.astype(str)))
     device, jobs = study.device, study.jobs
     runner = Local(device, jobs, out) if study.slurm is None or local else Slurm(device, jobs, study.slurm, out)
     _claim(out)

@@ -1,6 +1,6 @@
 """A whole cortex through the command line, under --memory: from a folder to a run and its report.
 
-    python benchmarks/cortex.py [--model ridge] [--memory 3] [-- more options of fit]
+    python benchmarks/whole_cortex.py [--model ridge] [--memory 3] [-- more options of fit]
 
 It needs 40 GB of disk at its default size. The images are simulated, and each vertex is a simulated voxel with noise of
 its own, so the best possible r is known.
