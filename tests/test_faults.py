@@ -22,6 +22,7 @@ from PIL import Image
 import neural_encoding as ne
 from neural_encoding.files import atomic_path
 from neural_encoding.models.run_folder import RunFolder, claim
+from neural_encoding.nets.extraction import Extractor
 from neural_encoding.papers.fits import cached_fit
 
 RIDGE = ["--model", "ridge", "--backbone", "test_resnet", "--no-pretrained", "--set", "image_size=32"]
@@ -189,3 +190,17 @@ def test_overwrite_spares_files_that_no_fit_wrote(cli, folder, tmp_path, lists_i
     cli("fit", folder, "--out", run, *RIDGE, "--seed", 1, "--overwrite")
     cli("fit", folder, "--out", run, *TINY_OPTIONS, "--overwrite", fails="history.csv was not written by a fit")
     assert {name: (run / name).read_text() for name in mine} == mine
+
+
+def test_another_split_or_more_images_compute_only_what_is_new(monkeypatch):
+    foreseen, computed, store, extract = [], [], ne.Network.store, Extractor.__call__
+    monkeypatch.setattr(
+        ne.Network, "store", lambda self, taps: foreseen.append(self.missing(taps)) or store(self, taps)
+    )
+    monkeypatch.setattr(Extractor, "__call__", lambda self, batch: computed.append(len(batch)) or extract(self, batch))
+    data = ne.simulate(50, 2, image_size=32)
+    for rows in (np.arange(40), np.arange(40)[::-1], np.arange(50)):
+        part = ne.Dataset.from_arrays(data.images[rows], data.responses[rows])
+        ne.fit(part, "ridge", backbone="test_resnet", pretrained=False, image_size=32)
+    assert foreseen == [40, 0, 10]
+    assert computed == [40, 10]

@@ -103,7 +103,7 @@ def test_a_study_of_four_models_on_real_recordings_opens_in_a_browser(cli, brows
         models = ["ridge", "resnet-fpf"]
         [settings]
         backbone = "resnet18.a1_in1k"
-        image_size = 48
+        image_size = 32
         max_features = 512
         layers = ["layer3"]
         epochs = 2

@@ -18,7 +18,7 @@ from ..data.simulation import simulate
 from ..models.run import Run
 from .fits import Fit, cached_fit
 
-# %% ../../nbs/8_papers/51_examples.ipynb #c5
+# %% ../../nbs/8_papers/51_examples.ipynb #8bad5907
 _HIGH_LEVEL = {"OFA": "colour", "FFA": "category", "OWFA": "position", "VWFA": "shape"}
 _HIGH_LEVEL |= {"OPA": "position", "EBA": "shape", "FBA": "category"}
 _SIZES: dict[str, Any] = {"n_images": 433, "n_test": 113, "image_size": 96}
@@ -36,7 +36,7 @@ def nsd_like(subject: int = 1, stable: bool = True) -> Dataset:
 def hierarchy() -> Dataset:
     "Four early ROIs that care where a thing is, and three late ones that care what it is."
     kinds = ["position", "position", "colour", "colour", "shape", "category", "category"]
-    return simulate(rois=dict(zip(["V1", "V2", "V3", "hV4", "OPA", "EBA", "FFA"], kinds)), **_SIZES)
+    return simulate(rois=dict(zip(["V1", "V2", "V3", "hV4", "OPA", "EBA", "FFA"], kinds)), **_SIZES | {"n_images": 273})
 
 
 @cache
@@ -48,17 +48,17 @@ def bold5000_like(subject: int = 1) -> Dataset:
     data.voxels["roi_group"] = data.voxels.roi.str[0] + np.where(data.voxels.roi.str.endswith("Vis"), "L", "H")
     return data
 
-# %% ../../nbs/8_papers/51_examples.ipynb #c8
+# %% ../../nbs/8_papers/51_examples.ipynb #85674fe6
 _TRAINING = {"epochs": 6, "batch_size": 24, "learning_rate": 4e-3}
 _RESNET = _TRAINING | {"backbone": "resnet18.a1_in1k", "image_size": 96, "tune": False}
 _CAPTIONER = _RESNET | {"width": 64, "grid": 6, "max_words": 11}
 _RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "gabor-fwrf": ("gabor-fwrf", {"image_size": 48, "orientations": 4, "frequencies": 3, "top_frequency": 12}),
-    "alexnet-gpf": ("alexnet-gpf", {"image_size": 64, "pretrained": False}),
+    "alexnet-gpf": ("alexnet-gpf", {"image_size": 64, "pretrained": False, "shortlist": 4}),
     "gnet-fpf": ("gnet-fpf", _TRAINING | {"image_size": 32, "epochs": 3}),
     "alexnet-fpf": ("alexnet-fpf", _TRAINING | {"image_size": 64, "pretrained": False}),
     "resnet-fpf": ("resnet-fpf", _RESNET),
-    "tuned resnet-fpf": ("resnet-fpf", _RESNET | {"tune": True}),
+    "tuned resnet-fpf": ("resnet-fpf", _RESNET | {"tune": True, "epochs": 2}),
     "atten-rf": ("atten-rf", _CAPTIONER),
     "tuned": ("atten-rf", _CAPTIONER | {"tune": True}),
     "no-attention": ("atten-rf", _CAPTIONER | {"attention": False}),
@@ -70,16 +70,19 @@ _RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def example_fit(name: str, subject: int = 1, seed: int = 0, roi: str | None = None) -> Fit:
-    "A model or variant, fitted to the stand-in for its paper's data."
+def example_fit(name: str, subject: int = 1, seed: int = 0, roi: str | None = None, **changes: Any) -> Fit:
+    "A model or variant, with any `changes` to its settings, fitted to the stand-in for its paper's data."
     model, settings = _RECIPES[name]
     data = bold5000_like(subject) if model in ("icfvem", "cnn-romp") else nsd_like(subject)
     data = data.select_rois(roi) if roi else data
-    return Fit(cached_fit(data, model, seed=seed, **settings), data)
+    return Fit(cached_fit(data, model, seed=seed, **settings | changes), data)
 
 
 def example_runs(
-    names: Iterable[str], subjects: Iterable[int] = (1,), seeds: Iterable[int] = (0,), roi: str | None = None
+    names: Iterable[str], subjects: Iterable[int] = (1,), seeds: Iterable[int] = (0,), **options: Any
 ) -> dict[str, list[Run]]:
     "The runs of `example_fit`, by name."
-    return {name: [example_fit(name, one, seed, roi).model.run for one in subjects for seed in seeds] for name in names}
+    return {
+        name: [example_fit(name, one, seed, **options).model.run for one in subjects for seed in seeds]
+        for name in names
+    }
