@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['LARGE', 'reserve', 'large_array', 'load_array', 'copied', 'concatenated']
 
-# %% ../nbs/0_basics/07_large_arrays.ipynb #f97d1250
+# %% ../nbs/0_basics/07_large_arrays.ipynb #49202185
 import os
 from collections.abc import Sequence
 from math import prod
+from mmap import mmap
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -19,7 +21,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from .cache import cache_folder
 from .memory import voxel_blocks
 
-# %% ../nbs/0_basics/07_large_arrays.ipynb #6ac73fa8
+# %% ../nbs/0_basics/07_large_arrays.ipynb #fec2b9b6
 LARGE = 2**26  # bytes
 
 
@@ -33,14 +35,22 @@ def reserve(file: IO[bytes], size: int, folder: Path) -> None:
         raise OSError(f"Cannot keep {size / 1e9:.1f} GB in {folder}: {error.strerror}") from error
 
 
+_in_memory: WeakValueDictionary[int, NDArray[Any]] = WeakValueDictionary()
+
+
 def large_array(shape: Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
-    "Zeros, in memory if they are few."
-    if (size := prod(shape) * np.dtype(dtype).itemsize) <= LARGE:
+    "Zeros. They are in memory if they are few, and those of earlier calls that are still there are few too."
+    if (size := prod(shape) * np.dtype(dtype).itemsize) < min(2**16, LARGE + 1):
         return np.zeros(shape, dtype)
+    if size <= LARGE and size + sum(array.nbytes for array in list(_in_memory.values())) <= 2 * LARGE:
+        array = np.zeros(shape, dtype)
+        _in_memory[id(array)] = array
+        return array
     (folder := cache_folder()).mkdir(parents=True, exist_ok=True)
     with TemporaryFile(dir=folder) as file:
         reserve(file, size, folder)
-        return np.asarray(np.memmap(file, dtype, "r+", shape=tuple(shape)))
+        # There may be one for each of thousands of files, so none keeps its file open.
+        return np.ndarray(shape, dtype, mmap(file.fileno(), size, **({} if os.name == "nt" else {"trackfd": False})))
 
 
 def load_array(path: Path) -> NDArray[Any]:

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['voxel_blocks', 'reusing_memory', 'own_memory', 'memory_limit']
 
-# %% ../nbs/0_basics/04_memory.ipynb #299bd779
+# %% ../nbs/0_basics/04_memory.ipynb #183f8663
 import ctypes
 import platform
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from numbers import Real
 from pathlib import Path
 
 import psutil
@@ -44,7 +45,7 @@ def reusing_memory() -> Iterator[None]:
         libc.malloc_trim(0)
         _outermost.release()
 
-# %% ../nbs/0_basics/04_memory.ipynb #77317f2f
+# %% ../nbs/0_basics/04_memory.ipynb #e7faf73d
 def own_memory() -> int:
     "The bytes that this process holds."
     held = psutil.Process().memory_info()
@@ -66,8 +67,8 @@ def _room_in_groups(groups: str, root: Path) -> Iterator[int]:
 def memory_limit(gigabytes: float | None = None) -> float:
     "How many bytes this process may hold: `gigabytes`, or by default what it has and all that is free."
     if gigabytes is not None:
-        if not 0 < gigabytes < 2**20:
-            raise ValueError(f"memory is a number of GB, such as 8; got {gigabytes}")
+        if not (isinstance(gigabytes, Real) and 0 < gigabytes < 2**20):
+            raise ValueError(f"memory is a number of GB, such as 8; got {gigabytes!r}")
         return gigabytes * 1e9
     groups = Path("/proc/self/cgroup").read_text() if sys.platform == "linux" else ""
     return own_memory() + min([psutil.virtual_memory().available, *_room_in_groups(groups, Path("/sys/fs/cgroup"))])

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import neural_encoding as ne
 from neural_encoding import large, workspace
 from neural_encoding.data import storage
+from neural_encoding.memory import own_memory
 from neural_encoding.models import model as models
 from neural_encoding.models import needs
 from neural_encoding.solvers import spectrum
@@ -154,7 +155,34 @@ def test_a_fit_that_cannot_keep_to_its_memory_or_disk_does_not_start(cli, folder
     cli(*fit, "--memory", 0.2, fails="and may have 0.2")
     cli(*fit, "--memory", 0.2, "--dry-run", fails="and may have 0.2")
     cli(*fit, "--memory", -1, fails="a number of GB")
-    monkeypatch.setattr(models, "_free_disk", lambda _: 1e6)
+    monkeypatch.setattr(models, "_free_disk", lambda *_: 1e6)
     cli(*fit, fails="GB of disk")
     assert not (tmp_path / "run").exists()
     assert not list((tmp_path / "cache").rglob("*.maps"))
+
+
+def test_classes_of_your_own_are_neither_split_nor_resumed(data, monkeypatch, tmp_path):
+    class Shared(ne.Regression):
+        def regress(self, x, y):
+            return x.T @ y.mean(dim=1, keepdim=True).expand_as(y) / x.numel()
+
+    class Edited(ne.ImageSpace):
+        def forward(self, pixels):
+            return pixels[:, ::8, ::8, channel].flatten(1)
+
+    whole, channel, write = ne.Model(GABOR, Shared()).fit(data), 0, workspace._write_block
+    in_blocks_of(49, monkeypatch)
+    assert_same(ne.Model(GABOR, Shared()).fit(data), whole)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(workspace, "_write_block", lambda *given: write(*given) or 1 / 0)
+        ne.Model(Edited(image_size=32)).fit(data, tmp_path / "run")
+    channel = 2
+    assert_same(ne.Model(Edited(image_size=32)).fit(data, tmp_path / "run"), ne.Model(Edited(image_size=32)).fit(data))
+
+
+def test_a_wide_table_is_forecast_and_stored_by_its_images(data, tmp_path):
+    wide = {"x": np.random.default_rng(0).standard_normal((N_IMAGES, 20_000), "f")}
+    forecast = ne.fit(data, "rf-ridge", features=wide, dry_run=True)
+    ne.fit(data, "rf-ridge", features=wide, out=tmp_path)
+    assert forecast.memory < own_memory() / 1e9 + 1
+    assert 0.5 < forecast.run * 1e9 / (tmp_path / "weights.safetensors").stat().st_size < 2

@@ -127,7 +127,7 @@ def _upright(files: _Files, trials: pd.DataFrame) -> _Files:
         warn(f"{_listed(files)} has as many columns as rows, and is read as trials x voxels")
     return files
 
-# %% ../../nbs/1_data/28_responses.ipynb #4fc17ace
+# %% ../../nbs/1_data/28_responses.ipynb #db171462
 def _as_volumes(path: Path, values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     "An array as X x Y x Z x trials."
     if values.ndim != 4 or values.shape[:3] == shape:
@@ -159,7 +159,7 @@ def _volumes(files: _Files, trials: pd.DataFrame, selection: Selection) -> Recor
     for path, part in track(files.items(), "Reading volumes"):
         mapping = grid.to_indices(grids[path], "index" if selection.align == "index" else None).astype(int)
         xyz = voxels[["x", "y", "z"]].to_numpy() @ mapping[:3, :3].T + mapping[:3, 3]
-        part.values = part.values[*xyz.T].T if isinstance(part.values, np.ndarray) else read_voxels(path, xyz)
+        part.values = copied(part.values[*xyz.T].T) if isinstance(part.values, np.ndarray) else read_voxels(path, xyz)
     return _in_space(_joined(files, trials), voxels, grid)
 
 
@@ -212,7 +212,7 @@ def _chosen_columns(recording: Recording, selection: Selection) -> Recording:
     meta = {key: value for key, value in recording.meta.items() if key != "labels"}
     return replace(recording, values=values, voxels=voxels.assign(**known), meta=meta)
 
-# %% ../../nbs/1_data/28_responses.ipynb #218aa552
+# %% ../../nbs/1_data/28_responses.ipynb #bbd6c5e5
 def read_responses(
     paths: Sequence[Path],
     trials: pd.DataFrame,  # text, a row for each: `image`, and any other columns
@@ -226,7 +226,11 @@ def read_responses(
     if (named := named_files(paths, trials)) and (unused := len(paths) - len(set(named))):
         warn(f"Leaving out {unused} files of responses that trials.csv does not name")
     paths = list(dict.fromkeys(named)) if named else in_order(paths)
-    files = {path: read_file(path, variable, n_trials, trials.columns) for path in paths}
+    files = {}
+    for path in paths:
+        files[path] = part = read_file(path, variable, n_trials, trials.columns)
+        if len(paths) > 1 and type(part.values) is np.ndarray and part.values.ndim == 2:
+            part.values = copied(part.values)  # so that many files do not fill the memory
     for part in files.values():
         if not selection.grid and isinstance(part.values, np.ndarray) and part.values.ndim > 2:
             part.values = part.values.squeeze()

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['as_readout', 'Model']
 
-# %% ../../nbs/4_models/53_model.ipynb #ce22b17c
+# %% ../../nbs/4_models/53_model.ipynb #a17d4a99
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from math import inf
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
@@ -57,12 +58,15 @@ def _facts(spaces: Spaces, readout: Part) -> dict[str, Any]:
     caveats = {key: value for facts in each.values() for key, value in facts.items() if key.startswith("captioner_")}
     return (next(iter(each.values())) if len(each) == 1 else {"spaces": each} | caveats) | readout.facts
 
-# %% ../../nbs/4_models/53_model.ipynb #70766b50
-def _free_disk(out: PathLike | None) -> float:
-    "The bytes free for a run folder or, if that is more, for the cache, which can drop what it holds."
+# %% ../../nbs/4_models/53_model.ipynb #745127cd
+def _free_disk(out: PathLike | None, run: float) -> float:
+    "The bytes free for the cache, which can drop what it holds, and for a folder that must at least hold the `run`."
     places = [cache_folder().resolve(), Path(out or cache_folder()).resolve()]
-    existing = [next(folder for folder in [place, *place.parents] if folder.exists()) for place in places]
-    return max(disk_room(), *(shutil.disk_usage(folder).free for folder in existing))
+    cache, folder = (next(one for one in [place, *place.parents] if one.exists()) for place in places)
+    room = max(disk_room(), shutil.disk_usage(cache).free)
+    if cache.stat().st_dev == folder.stat().st_dev:
+        return room
+    return free + room if (free := shutil.disk_usage(folder).free) >= run else free
 
 
 class Model(Fitted):
@@ -105,10 +109,10 @@ class Model(Fitted):
         require_size(data := open_dataset(data))
         data, spaces, refusal = replace(data, images=data.images.digested()), self._fresh(), ""
         with repeatable(self.device):
-            readout, _, needs, limit = self._plan(data, spaces, None)
+            readout, _, needs, limit = self._plan(self.as_seen(data), spaces, None)
             seconds = fit_seconds(spaces, readout, needs)
         try:
-            require_room(needs, limit, _free_disk(out))
+            require_room(needs, limit, _free_disk(out, needs.run))
         except ValueError as error:
             refusal = str(error)
         return Forecast(*seconds, needs.memory / 1e9, (needs.disk + needs.run) / 1e9, needs.run / 1e9, refusal)
@@ -124,8 +128,9 @@ class Model(Fitted):
             folder.begin()
         with repeatable(self.device), suppress(ShareDone):
             readout, job, needs, limit = self._plan(data := self.as_seen(data), spaces, folder)
-            require_room(needs, limit, float("inf"))
-            workspace = Workspace(folder.part("blocks").path, job.block, self.device, (number, count))
+            blocks = folder.part("blocks").path
+            require_room(needs, limit, inf if blocks.exists() else _free_disk(out, needs.run))
+            workspace = Workspace(blocks, job.block, self.device, (number, count))
             readout.learn(spaces, replace(targets_of(data, spaces.stimuli).targets, workspace=workspace))
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
@@ -175,14 +180,16 @@ class Model(Fitted):
         self, data: Dataset, spaces: Spaces, config: dict[str, Any], folder: RunFolder | None, stack: ExitStack
     ) -> None:
         readout, job, needs, limit = self._plan(data, spaces, folder)
-        is_resumed = folder and folder.part("blocks").path.exists()
-        require_room(needs, limit, float("inf") if is_resumed else _free_disk(folder.path if folder else None))
+        # A class of the user's may have been edited since, which nothing here would show.
+        is_ours = not any(part.kind.startswith("own ") for part in [readout, *spaces.by_name.values()])
+        blocks = folder.part("blocks").path if folder and is_ours else None
+        is_resumed = blocks and blocks.exists()
+        require_room(needs, limit, inf if is_resumed else _free_disk(folder.path if folder else None, needs.run))
         (targets, units, artefacts), parts = targets_of(data, spaces.stimuli), list(spaces.by_name.values())
         if job.width or is_resumed:
-            if folder:
+            if folder and blocks:
                 folder.begin()
-            place = folder.part("blocks").path if folder else stack.enter_context(passing_folder())
-            targets.workspace = Workspace(place, job.block, self.device)
+            targets.workspace = Workspace(blocks or stack.enter_context(passing_folder()), job.block, self.device)
         readout.learn(spaces, targets)
         self.spaces, self.readout, self.units, readout.held_out = spaces, readout, units.to(self.device), None
         history = readout.history or (parts[0].history if len(parts) == 1 else None)

@@ -27,14 +27,18 @@ from ..readouts.mix import Mix
 from ..readouts.needs import EPOCHS, Job, Needs, in_turn, readout_needs
 from ..readouts.readout import Readout
 
-# %% ../../nbs/4_models/49_needs.ipynb #81f3a382
+# %% ../../nbs/4_models/49_needs.ipynb #d0b15b64
 def _space_needs(space: Any, taps: list[Any], job: Job, readout: Readout) -> Needs:
     n_images, n_weights = job.n_images + job.n_test, sum(weight.numel() for weight in space.net.parameters())
     stored = 4 * n_images * sum(prod(pooled_shape(space.shapes.get(tap.layer, (1, 1, 1)), tap.grid)) for tap in taps)
     if not isinstance(space, ImageSpace):
         return Needs(memory=4 * stored, kept=stored)
     shapes = space.network.shapes if isinstance(space, Network) else space.shapes
-    passing = 64 * 4 * (4 * max(map(prod, filter(None, shapes.values()))) + 12 * prod(space.frame)) + 4 * n_weights
+    largest, batch = max(map(prod, filter(None, shapes.values()))), min(64, n_images)
+    at_once = min(16, batch) if isinstance(space, Network) else batch
+    passing = (
+        4 * (4 * at_once * largest + 12 * batch * prod(space.frame) + 2 * n_weights) + 2 * batch * stored / n_images
+    )
     if isinstance(space, Network):
         size = space.dtype.itemsize / 4
         needs = Needs(0, passing * size, 4 * n_weights, disk=stored * size, run=4 * n_weights)
@@ -66,9 +70,11 @@ def fit_needs(spaces: Spaces, readout: Readout, job: Job) -> Needs:
     predicting = 4 * 64 * job.n_voxels * (5 + len(steps)) + max(step.memory for step in steps[::2]) / 2
     targets, tests = 4 * job.n_voxels * (job.n_images + job.n_test), 4 * job.n_voxels * job.n_test
     total = in_turn([Needs(0, 2e8, 2 * min(targets, LARGE), targets), *steps, Needs(0, predicting, run=2 * tests)])
-    return total._replace(memory=own_memory() + 1000 * job.n_voxels + 1.2 * total.memory)  # a fifth to spare
+    # With a card, only blocks of responses and results pass through the host.
+    memory = total.memory if readout.device.type == "cpu" else 1e9 + 20 * job.n_images * job.block
+    return total._replace(memory=own_memory() + 1000 * job.n_voxels + 1.2 * memory)  # a fifth to spare
 
-# %% ../../nbs/4_models/49_needs.ipynb #efe223d6
+# %% ../../nbs/4_models/49_needs.ipynb #d066b900
 def within(limit: float, spaces: Spaces, readout: Readout, job: Job) -> tuple[Job, Needs]:
     "The `job` with the widest blocks that keep to `limit` bytes, or else the narrowest, and its needs."
     widths = (
@@ -88,7 +94,7 @@ def require_room(needs: Needs, limit: float, free_disk: float) -> None:
     advice = "Choose fewer voxels with --rois, or fewer layers, or a lower image_size or max_features"
     if needs.memory > limit:
         raise ValueError(
-            f"This fit needs about {needs.memory / 1e9:.1f} GB of memory, and may have {limit / 1e9:.1f}; "
+            f"This fit needs about {needs.memory / 1e9:.2f} GB of memory, and may have {limit / 1e9:.2f}; "
             f"--memory sets that limit. {advice}"
         )
     if (size := needs.disk + needs.run) > free_disk:

@@ -43,7 +43,7 @@ def marks(images: Images) -> Tensor:
     "A number for each image, by which a run knows those that it was trained on."
     return torch.tensor([int(mark[:15], 16) for mark in images.digests()], dtype=torch.long)
 
-# %% ../../nbs/4_models/44_posing.ipynb #e2eaaefa
+# %% ../../nbs/4_models/44_posing.ipynb #abcf36f5
 MAX_IMAGES, MAX_VOXELS = 200_000, 400_000
 
 
@@ -106,8 +106,8 @@ def targets_of(data: Dataset, stimuli: Stimuli) -> Posed:
     mean, sd = mean_and_sd(values)
     if not (sd > 0).any():
         raise ValueError("No voxel's responses vary over the training images")
-    values -= mean
-    values /= np.where(sd > 0, sd, np.nan)
+    values -= mean.astype(np.float32)
+    values /= np.where(sd > 0, sd, np.nan).astype(np.float32)
     targets = replace(outline_of(data, stimuli), values=torch.from_numpy(values))
     trained_on = marks(data.images[data.train])
     units = Units(torch.tensor(columns), torch.tensor(mean).float(), torch.tensor(sd).float(), trained_on)

@@ -103,7 +103,7 @@ def _move_run(source: Path, target: Path) -> None:
         else:
             (target / name).unlink()
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #2f99adba
+# %% ../../nbs/4_models/43_run_folder.ipynb #c2830270
 class RunFolder:
     "A folder that `claim` has given to the fit that `config` describes."
 
@@ -169,7 +169,9 @@ class RunFolder:
                 fold.rmdir()  # an old fold that nothing replaces
         _move_run(aside, self.path)
         for unfinished in (".replacement", ".parts"):
-            shutil.rmtree(self.path / unfinished, ignore_errors=True)
+            with suppress(FileNotFoundError):  # moved first, so that no later fit resumes from half of it
+                (self.path / unfinished).rename(aside / unfinished)
+        shutil.rmtree(aside, ignore_errors=True)
 
 # %% ../../nbs/4_models/43_run_folder.ipynb #992539e1
 _FORETOLD = {"history.csv": "epochs", "vocabulary.json": "max_words"}

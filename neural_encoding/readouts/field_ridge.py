@@ -96,7 +96,7 @@ def _energy(head: FieldHead | LinearHead, sides: tuple[int, ...]) -> Tensor:
         energy[voxels.cpu()] = torch.linalg.vector_norm(weights, dim=2).cpu()
     return energy.unflatten(1, sides)
 
-# %% ../../nbs/4_readouts/24_field_ridge.ipynb #ea0ccde4
+# %% ../../nbs/4_readouts/24_field_ridge.ipynb #a5457bd1
 class FieldRidge(Heads):
     "Ridge on all layers, under a receptive field per voxel and layer."
 
@@ -153,6 +153,7 @@ class FieldRidge(Heads):
         voxels = torch.arange(len(targets.rois), device=self.device)
         if features.is_vector(tap):
             block = Block(read_rows(features, tap, rows, self.device))
+            block.compact(len(voxels), targets.workspace.under(f"{name}-columns").once)
             found = in_blocks(partial(solve_ridge, block.x), name, replace(targets, wants_held_out=True))
             return block.head(found["weights"].T, found["intercept"], voxels), found["held_out"].T
         layer = targets.workspace.once(f"{name}-maps", partial(self._components, features, tap, rows))

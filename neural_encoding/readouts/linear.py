@@ -23,7 +23,7 @@ from .readout import Features, Readout, label, shape_of
 from ..solvers.spectrum import Keep, afresh
 from ..task import Targets, batches_of
 
-# %% ../../nbs/4_readouts/21_linear.ipynb #a5775dd8
+# %% ../../nbs/4_readouts/21_linear.ipynb #80613ea3
 def read_rows(features: Features, tap: Tap, rows: Rows, device: torch.device) -> Tensor:
     "Some images' maps, in float32, as `(n_images, n_positions, n_channels)`."
     maps = torch.empty(len(rows), *shape_of(tap, features), device=device)
@@ -47,8 +47,10 @@ class Block:
         self.x, self.basis = product(self.x, basis), basis
         self.weigh(basis.shape[1])
 
-    def compact(self, once: Keep = afresh) -> None:
-        "Turn the columns into one per image, of the same mean variance. To ridge, that changes nothing."
+    def compact(self, n_voxels: int, once: Keep = afresh) -> None:
+        "Turn the columns into one per image, of the same mean variance, if that saves room. Ridge is none the wiser."
+        if self.basis is not None or len(self.x) >= min(self.x.shape[1], n_voxels):
+            return
         parts = once("qr", lambda: dict(zip("qr", torch.linalg.qr(self.x.T))))
         gain = (len(self.x) / self.x.shape[1]) ** 0.5
         self.basis, self.x, self.gain = parts["q"], (parts["r"].T * gain).contiguous(), self.gain * gain
@@ -82,7 +84,7 @@ def principal_axes(x: Tensor, n_components: int) -> Tensor:
     kept = max(1, min(n_components, int((values > 1e-6 * values[-1]).sum())))
     return product(x.T, vectors[:, -kept:] / values[-kept:].clamp(min=1e-12).sqrt()) if is_wide else vectors[:, -kept:]
 
-# %% ../../nbs/4_readouts/21_linear.ipynb #df204276
+# %% ../../nbs/4_readouts/21_linear.ipynb #78aedf7a
 class Heads(Readout):
     "A readout that ends as a sum of linear heads, one for each tap."
 
@@ -136,8 +138,8 @@ class Reducing(Heads):
             generator = torch.Generator().manual_seed(targets.seed)
             block.project(torch.randn(block.x.shape[1], width, generator=generator).to(block.x))
         self.facts.setdefault("n_features", {})[label(tap, features)] = block.x.shape[1]
-        if self.is_ridge and block.basis is None and len(block.x) < min(block.x.shape[1], len(targets.rois)):
-            block.compact(once)  # a voxel then needs a weight per image, not per feature
+        if self.is_ridge:
+            block.compact(len(targets.rois), once)
         return block
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EPOCHS', 'Job', 'Needs', 'in_turn', 'readout_needs']
 
-# %% ../../nbs/4_readouts/30_needs.ipynb #37ac4776
+# %% ../../nbs/4_readouts/30_needs.ipynb #d5a2d15d
 from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from .field_ridge import FieldRidge
 from .gaussian import GaussianFields
 from .linear import Reducing
 from .readout import Features, Readout, shape_of
+from .regression import LayerRidge
 from .trained import Trained
 from ..solvers.banded_ridge import candidate_mixes
 
@@ -57,7 +58,7 @@ def in_turn(steps: Iterable[Needs]) -> Needs:
         total = Needs(*map(sum, zip(total, step)))._replace(memory=peak)
     return total
 
-# %% ../../nbs/4_readouts/30_needs.ipynb #1372294b
+# %% ../../nbs/4_readouts/30_needs.ipynb #99e24e40
 def _solve(n_columns: int, job: Job, passes: float = 3) -> Needs:
     "Ridge on so many columns. `passes` counts the products of the responses with the eigenvectors."
     n, rank = job.n_images, min(job.n_images, n_columns)
@@ -87,16 +88,19 @@ def _columns(readout: Reducing, features: Features, tap: Tap, job: Job) -> tuple
     )
 
 
+def _layer(readout: Reducing, features: Features, tap: Tap, job: Job) -> Needs:
+    "One regression on one tap."
+    width, making = _columns(readout, features, tap, job)
+    solving = _solve(width, job, 3 if readout.is_ridge else 30)
+    solving = solving._replace(memory=solving.memory + 12 * width * job.block)
+    results = _results(4 * width * job.n_voxels, 2 * job.n_images * job.n_voxels * job.is_member, job)
+    return in_turn([making, solving, results])._replace(kept=results.kept)
+
+
 def _regression(readout: Reducing, features: Features, job: Job) -> Needs:
-    steps, held_out = [], 2 * job.n_images * job.n_voxels * job.is_member
-    for tap in readout.taps:
-        width, making = _columns(readout, features, tap, job)
-        solving = _solve(width, job if readout.in_blocks else job._replace(width=0), 3 if readout.is_ridge else 30)
-        solving = solving._replace(memory=solving.memory + 12 * width * job.block)
-        results = _results(4 * width * job.n_voxels, held_out, job)
-        layer = in_turn([making, solving, results])
-        steps.append(layer._replace(kept=results.kept, run=layer.run / len(readout.taps)))
-    return in_turn(steps)
+    job = job if readout.in_blocks else job._replace(width=0)
+    layers = in_turn(_layer(readout, features, tap, job) for tap in readout.taps)
+    return layers._replace(run=layers.run * len(features.names()) / len(readout.taps))
 
 
 def _banded(readout: Banded, features: Features, job: Job) -> Needs:
@@ -111,10 +115,12 @@ def _banded(readout: Banded, features: Features, job: Job) -> Needs:
     shared = 4 * n_mixes * n * rank * bool(job.width)
     return in_turn([*making, Needs(operations, memory, disk=shared + results.run), results])
 
-# %% ../../nbs/4_readouts/30_needs.ipynb #32de06e6
+# %% ../../nbs/4_readouts/30_needs.ipynb #cef0806e
 def _field_ridge(readout: FieldRidge, features: Features, job: Job) -> Needs:
-    n, steps = job.n_images, []
-    for tap in readout.taps:
+    n, shared = job.n_images, 0
+    vectors = list(filter(features.is_vector, readout.taps))
+    steps = [_layer(LayerRidge(), features, tap, job._replace(is_member=True)) for tap in vectors]
+    for tap in (tap for tap in readout.taps if tap not in vectors):
         height, across, channels = shape_of(tap, features)
         places, (n_components, n_features) = height * across, readout.sizes(height * across, n)
         values, sample = places * min(channels, n_components), min(n * places, 2**15)
@@ -129,7 +135,7 @@ def _field_ridge(readout: FieldRidge, features: Features, job: Job) -> Needs:
         kept = results.kept + compact * (compact == results.run and not job.width)
         steps.append(results._replace(operations=operations, memory=memory, kept=kept))
         steps.append(Needs(disk=4 * n * values * bool(job.width)))
-    shared = 4 * 15 * 2 * n * min(n, width) * bool(job.width)
+        shared = max(shared, 4 * n_fields * 2 * n * min(n, width) * bool(job.width))
     return in_turn([*steps, Needs(disk=shared + 2 * n * job.n_voxels * job.is_member)])
 
 

@@ -61,11 +61,15 @@ def in_blocks(solve: Callable[[Targets], Solved], name: str, targets: Targets) -
 
     return targets.by_blocks(name, work)
 
-# %% ../../nbs/4_readouts/22_regression.ipynb #693e6767
+# %% ../../nbs/4_readouts/22_regression.ipynb #bce09f5b
 class Regression(Reducing):
     "A regression on one layer of each space."
 
     keeps_every_layer: ClassVar[bool] = False
+
+    @property
+    def in_blocks(self) -> bool:
+        return self.is_ridge  # another regression may let voxels inform each other, as ROMP's choice for an ROI does
 
     def regress(self, x: Tensor, y: Tensor) -> Tensor:
         "The `(n_columns, n_voxels)` weights from centred `x` to centred `y`, which is 0 where it is missing."
@@ -163,7 +167,7 @@ class LayerRidge(Regression):
     def solve(self, x: Tensor, targets: Targets) -> Solved:
         return solve_ridge(x, targets)
 
-# %% ../../nbs/4_readouts/22_regression.ipynb #178133d3
+# %% ../../nbs/4_readouts/22_regression.ipynb #d6d127a0
 class Sparse(Regression):
     "Sparse regression on the layer that suits each ROI."
 
@@ -174,10 +178,6 @@ class Sparse(Regression):
     "Of each layer."
     sparsities: Annotated[list[Count], Listed] = Field([1, 2, 4, 8, 16, 32], min_length=1)
     "ROMP's sparsities to choose from."
-
-    @property
-    def in_blocks(self) -> bool:
-        return False  # all the voxels of an ROI choose its sparsity
 
     def _note(self, found: Tensors, targets: Targets, places: Rows, kept: Mask) -> None:
         super()._note(found, targets, places, kept)
