@@ -47,7 +47,7 @@ test-install: $(VENV)/.dev
 # Over an hour on two cores, and 13 GB of disk. The two variables, where a site sets them, would slow the peers.
 speed: $(VENV)/.dev
 	for name in training_step training_memory inference ridge banded_ridge romp gaussian_fields permutations \
-		prepare_nsd rf_ridge_scale whole_cortex forecasts interfaces; do \
+		prepare_nsd rf_ridge_scale whole_cortex forecasts under_load interfaces; do \
 		env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python benchmarks/$$name.py || exit; done
 
 # An environment of another Python lacks this file, and is made anew.

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['voxel_blocks', 'reusing_memory', 'own_memory', 'memory_limit']
 
-# %% ../nbs/0_basics/04_memory.ipynb #183f8663
+# %% ../nbs/0_basics/04_memory.ipynb #adf2e665
 import ctypes
 import platform
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,8 @@ from numbers import Real
 from pathlib import Path
 
 import psutil
+
+from .cores import cgroups
 
 # %% ../nbs/0_basics/04_memory.ipynb #c5
 def voxel_blocks(n_voxels: int, n_rows: int, n_values: int = 2**24) -> list[slice]:
@@ -45,20 +46,17 @@ def reusing_memory() -> Iterator[None]:
         libc.malloc_trim(0)
         _outermost.release()
 
-# %% ../nbs/0_basics/04_memory.ipynb #e7faf73d
+# %% ../nbs/0_basics/04_memory.ipynb #5bc440ba
 def own_memory() -> int:
     "The bytes that this process holds."
     held = psutil.Process().memory_info()
     return int(held.rss - getattr(held, "shared", 0))
 
 
-def _room_in_groups(groups: str, root: Path) -> Iterator[int]:
-    "What each cgroup with a limit has left, of those in the text of /proc/self/cgroup and their parents."
-    for _, controllers, place in (line.split(":", 2) for line in groups.splitlines()):
-        top, limit, used = (root, "memory.max", "anon")
-        if controllers:  # version 1
-            top, limit, used = (root / controllers, "memory.limit_in_bytes", "total_rss")
-        for folder in (top / parent.relative_to("/") for parent in [Path(place), *Path(place).parents]):
+def _room_in_groups(root: Path = Path("/")) -> Iterator[int]:
+    "What each of this process's cgroups has left, if it has a limit."
+    for folder in cgroups("memory", root):
+        for limit, used in [("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")]:  # versions 2 and 1
             with suppress(OSError, ValueError):  # no such group, or no limit
                 counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 yield int((folder / limit).read_text()) - int(counts[used])
@@ -70,5 +68,4 @@ def memory_limit(gigabytes: float | None = None) -> float:
         if not (isinstance(gigabytes, Real) and 0 < gigabytes < 2**20):
             raise ValueError(f"memory is a number of GB, such as 8; got {gigabytes!r}")
         return gigabytes * 1e9
-    groups = Path("/proc/self/cgroup").read_text() if sys.platform == "linux" else ""
-    return own_memory() + min([psutil.virtual_memory().available, *_room_in_groups(groups, Path("/sys/fs/cgroup"))])
+    return own_memory() + min([psutil.virtual_memory().available, *_room_in_groups()])

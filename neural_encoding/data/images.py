@@ -6,7 +6,7 @@
 __all__ = ['Pixels', 'as_picture', 'decode', 'Images', 'joined', 'require_full_range', 'image_files', 'images_at', 'as_ppm',
            'as_images']
 
-# %% ../../nbs/1_data/10_images.ipynb #b68763d7
+# %% ../../nbs/1_data/10_images.ipynb #ccc343a6
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
+from ..cores import cpu_limit
 from .formats.names import against_numbers
 from ..files import PathLike, digest
 from ..progress import warn
@@ -86,7 +87,7 @@ def _shortened(names: Sequence[str]) -> list[str]:
     top = os.path.commonpath([path.parent for path in paths])
     return [path.relative_to(top).as_posix() for path in paths]
 
-# %% ../../nbs/1_data/10_images.ipynb #b9bf3c98
+# %% ../../nbs/1_data/10_images.ipynb #16be4943
 class Images:
     "Pictures that are read when asked for. `read(i)` gives the bytes of an image file, which errors call `names[i]`."
 
@@ -145,7 +146,7 @@ class Images:
 
     def each(self, function: Callable[[int], Any]) -> list[Any]:
         "`function` of each row, in threads: Pillow and hashlib let go of Python's lock."
-        with ThreadPoolExecutor(min(8, os.process_cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(min(8, cpu_limit())) as pool:
             return list(pool.map(function, range(len(self))))
 
 # %% ../../nbs/1_data/10_images.ipynb #45f988c5

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['SPACES', 'DESIGN', 'STIMULUS_TABLE', 'BRICK', 'SubjectFiles', 'look_up_images', 'read_nsd']
 
-# %% ../../nbs/1_data/25_nsd.ipynb #edacdf6e
-import os
+# %% ../../nbs/1_data/25_nsd.ipynb #05a518ea
 import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ..cores import cpu_limit
 from .coco import annotate
 from .dataset import Dataset, match_rois
 from .formats.arrays import open_image, read_map, reading
@@ -119,7 +119,7 @@ def _trials_per_session(sessions: list[list[Path]], shapes: Sequence[tuple[int, 
                 raise ValueError(f"{path} has shape {found}; the ROI maps and session 1 call for {(*shape, n_trials)}")
     return n_trials
 
-# %% ../../nbs/1_data/25_nsd.ipynb #51e35a4f
+# %% ../../nbs/1_data/25_nsd.ipynb #904dc44d
 def _read_betas(path: Path, xyz: NDArray[np.integer]) -> Responses:
     if path.suffix != ".hdf5":
         return read_voxels(path, xyz)
@@ -139,7 +139,7 @@ def _read_trials(sessions: list[list[Path]], voxels: pd.DataFrame, per_session: 
         for path, columns in zip(sessions[session], map(np.flatnonzero, parts)):
             trials[session][:, columns] = _read_betas(path, xyz[columns])
 
-    with ThreadPoolExecutor(min(8, os.process_cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(8, cpu_limit())) as pool:
         list(track(pool.map(read, range(len(sessions))), "Reading sessions", len(sessions)))
     return trials.reshape(-1, len(voxels))
 

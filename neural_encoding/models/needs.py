@@ -27,7 +27,7 @@ from ..readouts.mix import Mix
 from ..readouts.needs import EPOCHS, Job, Needs, in_turn, readout_needs
 from ..readouts.readout import Readout
 
-# %% ../../nbs/4_models/49_needs.ipynb #d0b15b64
+# %% ../../nbs/4_models/49_needs.ipynb #f1ec96ac
 def _space_needs(space: Any, taps: list[Any], job: Job, readout: Readout) -> Needs:
     n_images, n_weights = job.n_images + job.n_test, sum(weight.numel() for weight in space.net.parameters())
     stored = 4 * n_images * sum(prod(pooled_shape(space.shapes.get(tap.layer, (1, 1, 1)), tap.grid)) for tap in taps)
@@ -69,7 +69,9 @@ def fit_needs(spaces: Spaces, readout: Readout, job: Job) -> Needs:
         steps.append(readout_needs(member, own, job._replace(is_member=member is not readout)))
     predicting = 4 * 64 * job.n_voxels * (5 + len(steps)) + max(step.memory for step in steps[::2]) / 2
     targets, tests = 4 * job.n_voxels * (job.n_images + job.n_test), 4 * job.n_voxels * job.n_test
-    total = in_turn([Needs(0, 2e8, 2 * min(targets, LARGE), targets), *steps, Needs(0, predicting, run=2 * tests)])
+    total = in_turn(
+        [Needs(750 * targets, 2e8, 2 * min(targets, LARGE), targets), *steps, Needs(0, predicting, run=2 * tests)]
+    )
     # With a card, only blocks of responses and results pass through the host.
     memory = total.memory if readout.device.type == "cpu" else 1e9 + 20 * job.n_images * job.block
     return total._replace(memory=own_memory() + 1000 * job.n_voxels + 1.2 * memory)  # a fifth to spare

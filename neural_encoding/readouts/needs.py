@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EPOCHS', 'Job', 'Needs', 'in_turn', 'readout_needs']
 
-# %% ../../nbs/4_readouts/30_needs.ipynb #d5a2d15d
+# %% ../../nbs/4_readouts/30_needs.ipynb #99db9bea
 from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from .readout import Features, Readout, shape_of
 from .regression import LayerRidge
 from .trained import Trained
 from ..solvers.banded_ridge import candidate_mixes
+from ..solvers.field_ridge import SCREEN_FEATURES, SCREEN_IMAGES
 
 # %% ../../nbs/4_readouts/30_needs.ipynb #6353d1e2
 EPOCHS = 15  # that training is taken to last
@@ -115,7 +116,7 @@ def _banded(readout: Banded, features: Features, job: Job) -> Needs:
     shared = 4 * n_mixes * n * rank * bool(job.width)
     return in_turn([*making, Needs(operations, memory, disk=shared + results.run), results])
 
-# %% ../../nbs/4_readouts/30_needs.ipynb #cef0806e
+# %% ../../nbs/4_readouts/30_needs.ipynb #bf8554b8
 def _field_ridge(readout: FieldRidge, features: Features, job: Job) -> Needs:
     n, shared = job.n_images, 0
     vectors = list(filter(features.is_vector, readout.taps))
@@ -126,8 +127,10 @@ def _field_ridge(readout: FieldRidge, features: Features, job: Job) -> Needs:
         values, sample = places * min(channels, n_components), min(n * places, 2**15)
         width, n_fields = min(values, n_features), 15 if places > 1 else 1
         projecting = 2 * sample * channels**2 + 10 * channels**3 + 2 * n * channels * values
-        solving = _solve(width, job, 0.55 if n > 2500 and n_fields > 1 else 1 + 6 / n_fields)
-        operations = projecting + n_fields * (solving.operations + 3 * n * places * values)
+        is_screened = n > SCREEN_IMAGES and n_fields > 1
+        solving = _solve(width, job, 0.55 if is_screened else 1 + 6 / n_fields)
+        screening = 2 * n * SCREEN_FEATURES * job.n_voxels * is_screened
+        operations = projecting + n_fields * (solving.operations + screening + 3 * n * places * values)
         searching = solving.memory + 4 * (2 * n * width + 3 * n * job.block + n * values * (not job.width))
         memory = max(4 * (n * values + 2.2 * sample * channels + 4 * channels**2), searching)
         compact = 4 * n * (job.n_voxels + values) if width >= n else (2 if job.width else 4) * width * job.n_voxels
