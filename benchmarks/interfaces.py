@@ -20,6 +20,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import typer
 from measuring import seconds, show, watched
 from PIL import Image
@@ -56,7 +57,12 @@ def write_data(folder: Path, n_images: int, n_voxels: int) -> None:
     names[data.trials.stimulus].to_csv(folder / "own" / "trials.csv", index=False)
     names.to_frame().assign(caption=[texts[0] for texts in data.captions]).to_csv(folder / "own" / "captions.csv")
     np.save(folder / "own" / "responses.npy", data.trial_responses)
-    lay_on_cortex(replace(data, images=as_images(files))).save(folder / "data.h5")
+    trials = data.trials.assign(pupil=rng.normal(size=len(data.trials)))
+    lay_on_cortex(replace(data, images=as_images(files), trials=trials)).save(folder / "data.h5")
+    ratings = pd.DataFrame(rng.normal(size=(n_images, 300)).round(4), names.rename("image"))
+    ratings.add_prefix("rating").to_csv(folder / "ratings.csv")
+    np.save(folder / "embeddings.npy", embeddings := rng.standard_normal((n_images, 2048), np.float32))
+    np.save(folder / "tenth.npy", embeddings[::10])
     for name, chosen in {"tenth": files[::10], "other": files[1::10], "few": files[:4]}.items():
         (folder / name).mkdir()
         for file in chosen:
@@ -70,8 +76,8 @@ def settings_for(model: str) -> dict[str, Any]:
     return {key: value for key, value in wanted.items() if key in MODELS[model].settings_type.model_fields}
 
 
-def _fit(file: Path, model: str, out: Path) -> None:
-    ne.fit(file, model, out=out, **settings_for(model))
+def _fit(file: Path, model: str, out: Path, **settings: Any) -> None:
+    ne.fit(file, model, out=out, **settings or settings_for(model))
 
 
 def fits(folder: Path) -> Iterator[Feature]:
@@ -88,6 +94,30 @@ def fits(folder: Path) -> Iterator[Feature]:
 
     yield Feature("fit ridge --folds 2", [*commands["ridge"], "--folds", 2], folds, uses_cache=True)
     yield Feature("study of 5 fits", ["study", toml], partial(ne.run_study, toml), uses_cache=True)
+
+
+def own_features(folder: Path) -> Iterator[Feature]:
+    """A table of 300 ratings, an array of 2,048 columns, and a nuisance."""
+    file, tenth, runs = folder / "data.h5", folder / "tenth", folder / "runs"
+    spaces = {"ratings": folder / "ratings.csv", "embeddings": folder / "embeddings.npy"}
+
+    def options(given: dict[str, Path]) -> list[str]:
+        return [f"--features={name}={path}" for name, path in given.items()]
+
+    for name, model, more in [
+        ("own features, banded-ridge", "banded-ridge", {}),
+        ("own features, rf-ridge", "rf-ridge", {}),
+        ("own features, ridge with a nuisance", "ridge", {"nuisances": "pupil"}),
+    ]:
+        arguments = ["fit", file, "--model", model, *options(spaces), *(f"--{k}={v}" for k, v in more.items())]
+        yield Feature(name, arguments, partial(_fit, file, model, features=spaces, **more), uses_cache=True)
+    both, new = (
+        [runs / f"own features, {m}" for m in ("banded-ridge", "rf-ridge")],
+        spaces | {"embeddings": folder / "tenth.npy"},
+    )
+    arguments = ["predict", both[0], tenth, *options(new)]
+    yield Feature("own features, predict", arguments, lambda _: ne.load_model(both[0]).predict(tenth, new), ".npy")
+    yield Feature("own features, compare", ["compare", *both], lambda _: ne.compare(dict(zip("ab", both))), None)
 
 
 def uses(folder: Path) -> Iterator[Feature]:
@@ -124,6 +154,7 @@ def features(folder: Path) -> Iterator[Feature]:
     yield Feature("prepare folder", ["prepare", "folder", own], lambda out: ne.load_dataset(own).save(out), ".h5")
     yield Feature("info", ["info", file], lambda _: roi_table(ne.load_dataset(file)), None)
     yield from fits(folder)
+    yield from own_features(folder)
     yield from uses(folder)
 
 
