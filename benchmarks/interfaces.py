@@ -76,7 +76,7 @@ def settings_for(model: str) -> dict[str, Any]:
     return {key: value for key, value in wanted.items() if key in MODELS[model].settings_type.model_fields}
 
 
-def _fit(file: Path, model: str, out: Path, **settings: Any) -> None:
+def _fit(file: Path, model: str, out: Path, /, **settings: Any) -> None:
     ne.fit(file, model, out=out, **settings or settings_for(model))
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit_needs', 'within', 'require_room', 'fit_seconds', 'Forecast']
 
-# %% ../../nbs/4_models/49_needs.ipynb #0ae2b9be
+# %% ../../nbs/4_models/49_needs.ipynb #befea04d
 import time
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -23,11 +23,10 @@ from ..large import LARGE
 from ..memory import own_memory
 from ..nets.grid import pooled_shape
 from ..parts import Training
-from ..readouts.mix import Mix
 from ..readouts.needs import EPOCHS, Job, Needs, in_turn, readout_needs
 from ..readouts.readout import Readout
 
-# %% ../../nbs/4_models/49_needs.ipynb #f1ec96ac
+# %% ../../nbs/4_models/49_needs.ipynb #3ce93c20
 def _space_needs(space: Any, taps: list[Any], job: Job, readout: Readout) -> Needs:
     n_images, n_weights = job.n_images + job.n_test, sum(weight.numel() for weight in space.net.parameters())
     stored = 4 * n_images * sum(prod(pooled_shape(space.shapes.get(tap.layer, (1, 1, 1)), tap.grid)) for tap in taps)
@@ -57,8 +56,11 @@ def _space_needs(space: Any, taps: list[Any], job: Job, readout: Readout) -> Nee
 
 
 def _pairs(spaces: Spaces, readout: Readout) -> Iterator[tuple[Spaces, Readout]]:
-    members = readout.members if isinstance(readout, Mix) else {}
-    return iter([(spaces.only(name), member) for name, member in members.items()] or [(spaces, readout)])
+    "Each readout with the spaces that it reads: the members of a mix, or else the one."
+    if not hasattr(readout, "members"):
+        yield spaces, readout
+    for name, member in getattr(readout, "members", {}).items():
+        yield from _pairs(spaces.only(name), member)
 
 
 def fit_needs(spaces: Spaces, readout: Readout, job: Job) -> Needs:
@@ -76,14 +78,11 @@ def fit_needs(spaces: Spaces, readout: Readout, job: Job) -> Needs:
     memory = total.memory if readout.device.type == "cpu" else 1e9 + 20 * job.n_images * job.block
     return total._replace(memory=own_memory() + 1000 * job.n_voxels + 1.2 * memory)  # a fifth to spare
 
-# %% ../../nbs/4_models/49_needs.ipynb #d066b900
+# %% ../../nbs/4_models/49_needs.ipynb #04e6cb9c
 def within(limit: float, spaces: Spaces, readout: Readout, job: Job) -> tuple[Job, Needs]:
     "The `job` with the widest blocks that keep to `limit` bytes, or else the narrowest, and its needs."
-    widths = (
-        [2**power // job.n_images for power in range(24, 19, -1)]
-        if readout.in_blocks or isinstance(readout, Mix)
-        else []
-    )
+    has_blocks = any(member.in_blocks for _, member in _pairs(spaces, readout))
+    widths = [2**power // job.n_images for power in range(24, 19, -1)] if has_blocks else []
     is_small = job.n_images * job.n_voxels <= 2**25
     for width in [0] * (is_small or not widths) + widths:
         if (needs := fit_needs(spaces, readout, tried := job._replace(width=width))).memory <= limit:
