@@ -38,7 +38,8 @@ def timed(spinning: bool, loads: list[int], repeats: int) -> dict[str, list[floa
             for _ in range(load):
                 stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
             for name, fit in fits.items():
-                times[name].append(seconds(fit, repeats))
+                times[name].append(seconds(fit, 1 if spinning and load else repeats))  # which may take minutes
+                print(f"{name}, {load} busy: {times[name][-1]:.2f} s", file=sys.stderr)
     return times
 
 

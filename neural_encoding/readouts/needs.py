@@ -59,8 +59,8 @@ def in_turn(steps: Iterable[Needs]) -> Needs:
         total = Needs(*map(sum, zip(total, step)))._replace(memory=peak)
     return total
 
-# %% ../../nbs/4_readouts/30_needs.ipynb #99e24e40
-def _solve(n_columns: int, job: Job, passes: float = 3) -> Needs:
+# %% ../../nbs/4_readouts/30_needs.ipynb #0851ec30
+def _solve(n_columns: int, job: Job, passes: float = 5) -> Needs:
     "Ridge on so many columns. `passes` counts the products of the responses with the eigenvectors."
     n, rank = job.n_images, min(job.n_images, n_columns)
     images = rank**2 * max(n, n_columns) * (1 if rank == n else 3) + 10 * rank**3
@@ -92,7 +92,7 @@ def _columns(readout: Reducing, features: Features, tap: Tap, job: Job) -> tuple
 def _layer(readout: Reducing, features: Features, tap: Tap, job: Job) -> Needs:
     "One regression on one tap."
     width, making = _columns(readout, features, tap, job)
-    solving = _solve(width, job, 3 if readout.is_ridge else 30)
+    solving = _solve(width, job, 5 if readout.is_ridge else 30)
     solving = solving._replace(memory=solving.memory + 12 * width * job.block)
     results = _results(4 * width * job.n_voxels, 2 * job.n_images * job.n_voxels * job.is_member, job)
     return in_turn([making, solving, results])._replace(kept=results.kept)
