@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import neural_encoding as ne
+from neural_encoding.data.formats.tables import with_numbers
 from neural_encoding.data.image_features import features_of, read_features
 from neural_encoding.nets import backbone
 from neural_encoding.nets.extraction import Extractor, Tap
@@ -275,3 +276,10 @@ def test_features_that_are_not_finite_are_refused_by_image(small):
 def test_what_would_have_no_effect_is_refused(small, model, settings, cause):
     with pytest.raises(ValueError, match=cause):
         ne.fit(small, model, **{"features": np.ones((60, 2))} | settings)
+
+
+@given(st.lists(st.one_of(st.integers(-(10**14), 10**14), st.floats(-1e12, 1e12)), min_size=1, max_size=6))
+def test_plain_numbers_are_read_exactly(values):
+    found = with_numbers("table.csv", pd.DataFrame({"x": list(map(repr, values))})).x
+    assert found.tolist() == values
+    assert (found.dtype.kind == "i") == all(isinstance(value, int) for value in values)

@@ -113,8 +113,14 @@ def numeric_columns(path: PathLike, table: pd.DataFrame) -> pd.DataFrame:
     names = [name for name in table if is_numeric(table[name])]
     return pd.DataFrame(as_numbers(path, table[names]), table.index, names)
 
-# %% ../../../nbs/1_data/formats/01_tables.ipynb #9ae589dc
+# %% ../../../nbs/1_data/formats/01_tables.ipynb #ac139b27
+_PLAIN_NUMBERS = re.compile(r"(?:-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?\n)++")
+
+
 def _typed(path: PathLike, cells: pd.Series) -> pd.Series:
+    lines = "\n".join([*cells.tolist(), ""])
+    if lines.count("\n") == len(cells) and _PLAIN_NUMBERS.fullmatch(lines):  # at once, since features are many
+        return pd.Series(np.array(lines.split(), float if "." in lines or "e" in lines else int), cells.index)
     filled = cells[~cells.str.lower().isin(_MISSING)]
     if len(filled) and filled.str.fullmatch("(?i)true|false").all():
         flags = (filled.str.lower() == "true").reindex(cells.index)
@@ -136,7 +142,7 @@ def with_numbers(path: PathLike, table: pd.DataFrame, text: Sequence[str] = ()) 
     "A table from `read_table` with numbers as numbers, but for the columns in `text`. An empty cell among them is NaN."
     columns = {name: cells if name in text else _typed(path, cells) for name, cells in table.items()}
     numbers = [table[name] for name, column in columns.items() if column.dtype.kind == "f"]
-    if any(cells.str.contains(",").any() for cells in numbers):  # beside decimal commas, 1.200 may be 1200
+    if any("," in "".join(cells.tolist()) for cells in numbers):  # beside decimal commas, 1.200 may be 1200
         for cells in numbers:
             if (
                 len(pointed := cells[cells.str.contains(r"\.")])
