@@ -44,7 +44,7 @@ docs: $(VENV)/.dev
 test-install: $(VENV)/.dev
 	scripts/test_install.sh
 
-# Over an hour on two cores, and 13 GB of disk. The two variables, where a site sets them, would slow the peers.
+# A few hours on two cores, and 40 GB of disk. The two variables, where a site sets them, would slow the peers.
 speed: $(VENV)/.dev
 	for name in training_step training_memory inference ridge banded_ridge romp gaussian_fields permutations \
 		prepare_nsd rf_ridge_scale whole_cortex forecasts under_load interfaces; do \

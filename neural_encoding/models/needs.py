@@ -26,7 +26,7 @@ from ..parts import Training
 from ..readouts.needs import EPOCHS, Job, Needs, in_turn, readout_needs
 from ..readouts.readout import Readout
 
-# %% ../../nbs/4_models/49_needs.ipynb #3ce93c20
+# %% ../../nbs/4_models/49_needs.ipynb #a4ae2647
 def _space_needs(space: Any, taps: list[Any], job: Job, readout: Readout) -> Needs:
     n_images, n_weights = job.n_images + job.n_test, sum(weight.numel() for weight in space.net.parameters())
     stored = 4 * n_images * sum(prod(pooled_shape(space.shapes.get(tap.layer, (1, 1, 1)), tap.grid)) for tap in taps)
@@ -76,6 +76,9 @@ def fit_needs(spaces: Spaces, readout: Readout, job: Job) -> Needs:
     )
     # With a card, only blocks of responses and results pass through the host.
     memory = total.memory if readout.device.type == "cpu" else 1e9 + 20 * job.n_images * job.block
+    memory += 1e8 * any(
+        isinstance(space, Network) for space in spaces.by_name.values()
+    )  # kernels that it leaves behind
     return total._replace(memory=own_memory() + 1000 * job.n_voxels + 1.2 * memory)  # a fifth to spare
 
 # %% ../../nbs/4_models/49_needs.ipynb #04e6cb9c
