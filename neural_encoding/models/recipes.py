@@ -5,32 +5,27 @@
 # %% auto #0
 __all__ = ['Named', 'DEFAULT_MEMBERS', 'MODELS', 'CAPTIONER', 'parse_member', 'recipe_of']
 
-# %% ../../nbs/4_models/46_recipes.ipynb #1e495a09
+# %% ../../nbs/4_models/46_recipes.ipynb #0a2d1537
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import BeforeValidator, Field
 from torch import nn
 
-from ..features.attended import AttendedMaps
 from ..features.captioner import Captioner, Encoder
 from ..features.network import Network
-from ..features.plain import Gabor, GNet
 from ..features.space import Space
 from ..features.spaces import as_spaces
 from ..features.states import CaptionStates, Sentences
 from ..features.trials import Trials
 from ..hardware import Precision
+from .field_recipes import FIELD_MODELS, RESNET
 from .settings import Parts, Recipe, make
 from ..parts import Listed, Names, Part
-from ..readouts.atten_rf import AttenRF
 from ..readouts.banded import Banded
 from ..readouts.field_ridge import FieldRidge
-from ..readouts.flexible import FlexibleFields
-from ..readouts.gaussian import GaussianFields
 from ..readouts.mix import Mix
 from ..readouts.readout import Readout
 from ..readouts.regression import LayerRidge, Sparse
@@ -67,23 +62,6 @@ def _on_any_features(readout: type[Readout], values: dict[str, Any]) -> Parts:
 
 def _regression(summary: str, readout: type[Readout]) -> Recipe:
     return Recipe(summary, (Network, readout, _Own), fixed={"tune": False}, build=partial(_on_any_features, readout))
-
-# %% ../../nbs/4_models/46_recipes.ipynb #089c0865
-class _Variant(Part):
-    receptive_field: bool = True
-    "False: the captioner is trained alone, and ridge regression reads its encoder's mean maps (w/o RF)."
-    earlier_layers: Names = Field([])
-    "Frozen layers that the readout sees beside the last one, such as `layer2,layer3`, or `all` stages."
-
-
-def _atten_rf(values: dict[str, Any]) -> Parts:
-    earlier = ["stages"] if values["earlier_layers"] == ["all"] else values["earlier_layers"]
-    spaces = {"features": make(AttendedMaps, values, layers=[*earlier, "last"])}
-    if values["receptive_field"]:
-        return spaces, make(AttenRF, values, atten_rf=values["atten_rf"] and values["attention"])
-    if earlier or values["multitask"]:
-        raise ValueError("multitask and earlier_layers need receptive_field")
-    return spaces, LayerRidge(reduce="mean")
 
 # %% ../../nbs/4_models/46_recipes.ipynb #6027d370
 DEFAULT_MEMBERS = (
@@ -146,80 +124,32 @@ def _stack(values: dict[str, Any]) -> Parts:
         seeds |= {label: settings.seed} if "seed" in own else {}
     return _own_spaces(values, spaces), Mix(readouts, seeds)
 
-# %% ../../nbs/4_models/46_recipes.ipynb #85514a4c
-_RESNET: dict[str, Any] = {"backbone": "resnet101.tv_in1k", "image_size": 256, "tune": True}
-_ALEXNET = {"backbone": "alexnet", "tune": False}
-_RATES: dict[str, Any] = {"batch_size": 128, "field_learning_rate": 1e-3, "backbone_learning_rate": 1e-3}
-_FLEXIBLE, _GAUSSIAN = _RATES | {"standardise": False}, {"paper": {"floor": 0, "shortlist": None}}
-_MULTILAYER = {"earlier_layers": ["all"], "tune": False, "image_size": 128, "grid": 8, "penalty": 3}
+# %% ../../nbs/4_models/46_recipes.ipynb #26905be1
 _VECTORS = {"layers": None, "reduce": "grid", "max_features": None}
 
 MODELS = {
-    "atten-rf": Recipe(
-        "Receptive fields under the attention of a captioner, trained together (Yin et al. 2025).",
-        (AttendedMaps, AttenRF, _Variant),
-        _RESNET,
-        fixed={"layers": None},
-        presets={
-            "paper": _RATES | {"stop_on": "joint"},
-            "multilayer": _MULTILAYER | {"learning_rate": 2e-4, "field_learning_rate": 0.2},
-        },
-        build=_atten_rf,
-    ),
-    "resnet-fpf": Recipe(
-        "Flexible pooling fields on a backbone's last stage, which is tuned.",
-        (Network, FlexibleFields),
-        _RESNET | {"layers": ["last"]},
-        presets={"paper": _FLEXIBLE},
-    ),
-    "alexnet-fpf": Recipe(
-        "Flexible pooling fields on a frozen AlexNet. The paper's script leaves g out.",
-        (Network, FlexibleFields),
-        {"image_size": 227, "compress": False},
-        fixed=_ALEXNET,
-        presets={"paper": _FLEXIBLE | {"batch_size": 64, "epochs": 11}},
-    ),
-    "gnet-fpf": Recipe(
-        "Flexible pooling fields on a GNet that is trained with them.",
-        (GNet, FlexibleFields),
-        {"image_size": 128, "standardise": False},
-        presets={"paper": _FLEXIBLE | {"image_size": 227}},
-    ),
-    "alexnet-gpf": Recipe(
-        "Gaussian pooling fields on a frozen AlexNet (Allen et al. 2022).",
-        (Network, GaussianFields),
-        {"image_size": 227, "penalties": np.logspace(3, 7, 9).tolist(), "shortlist": 3},
-        fixed=_ALEXNET,
-        presets=_GAUSSIAN,
-    ),
-    "gabor-fwrf": Recipe(
-        "Gaussian pooling fields on Gabor energies (St-Yves and Naselaris 2018).",
-        (Gabor, GaussianFields),
-        {"image_size": 227},
-        fixed={"cells": None, "pretrained": False},
-        presets=_GAUSSIAN,
-    ),
+    **FIELD_MODELS,
     "icfvem": Recipe(
-        "ROMP on a captioner's states (Qiao et al.).", (CaptionStates, Sparse), _RESNET, _VECTORS, {"paper": {}}
+        "ROMP on a captioner's states (Qiao et al.).", (CaptionStates, Sparse), RESNET, _VECTORS, {"paper": {}}
     ),
     "cnn-romp": Recipe(
         "ICFVEM's control: ROMP on the layer of the captioner's encoder that suits each ROI.",
         (Encoder, Sparse),
-        _RESNET | {"layers": ["blocks"]},
+        RESNET | {"layers": ["blocks"]},
         presets={"paper": {}},
     ),
     "ridge": _regression("Ridge regression on the layer that suits each ROI.", LayerRidge),
     "rf-ridge": _regression("Ridge on all stages, under a receptive field per voxel and stage.", FieldRidge),
     "banded-ridge": _regression("Ridge on several spaces or layers, with a penalty for each.", Banded),
     "sentence-ridge": Recipe(
-        "Ridge on a sentence embedding of the model's own caption.", (Sentences, LayerRidge), _RESNET, _VECTORS
+        "Ridge on a sentence embedding of the model's own caption.", (Sentences, LayerRidge), RESNET, _VECTORS
     ),
     "stack": Recipe("A non-negative mix of models for each voxel.", (_Own, _Members), build=_stack),
 }
 CAPTIONER = Recipe(
     "Captions images, for other fits to start from. It predicts no responses.",
     (Captioner,),
-    _RESNET,
+    RESNET,
     fixed={"layers": None, "nuisances": []},
     build=lambda values: ({"features": make(Captioner, values)}, Readout()),
 )
