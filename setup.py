@@ -8,7 +8,7 @@ from setuptools import find_packages, setup
 parser = ConfigParser()
 parser.read("settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
-extras = {name: settings[f"{name}_requirements"].split() for name in ("maps", "sentences")}
+extras = {name: settings[f"{name}_requirements"].split() for name in ("maps", "sentences", "captions")}
 
 setup(
     version=settings["version"],
@@ -21,7 +21,7 @@ setup(
     packages=find_packages(include=["neural_encoding*"]),
     package_data={"neural_encoding": ["py.typed"]},
     install_requires=settings["requirements"].split(),
-    extras_require=extras | {"dev": settings["dev_requirements"].split() + extras["maps"] + extras["sentences"]},
+    extras_require=extras | {"dev": settings["dev_requirements"].split() + extras["maps"] + extras["captions"]},
     entry_points={
         "console_scripts": settings["console_scripts"].split(),
         "nbdev": ["neural_encoding=neural_encoding._modidx:d"],

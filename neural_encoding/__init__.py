@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/0_basics/00_package.ipynb #1b6591a4
+# %% ../nbs/0_basics/00_package.ipynb #34be9186
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from neural_encoding.analysis.gradients import synthesise_images as synthesise_images
     from neural_encoding.data.algonauts import read_algonauts as read_algonauts
     from neural_encoding.data.bold5000 import read_bold5000 as read_bold5000
+    from neural_encoding.data.caption_quality import score_captions as score_captions
     from neural_encoding.data.dataset import Dataset as Dataset
     from neural_encoding.data.folder import load_dataset as load_dataset
     from neural_encoding.data.folder import read_folder as read_folder
@@ -66,7 +67,7 @@ if TYPE_CHECKING:
 # %% ../nbs/0_basics/00_package.ipynb #0b4a9afe
 keep_to_cpu_limit()
 
-# %% ../nbs/0_basics/00_package.ipynb #5d461999
+# %% ../nbs/0_basics/00_package.ipynb #c6dfbc10
 _HOMES = {
     "Dataset": "data.dataset",
     "load_dataset": "data.folder",
@@ -76,6 +77,7 @@ _HOMES = {
     "read_algonauts": "data.algonauts",
     "simulate": "data.simulation",
     "combine": "data.subjects",
+    "score_captions": "data.caption_quality",
     "evaluate": "models.evaluation",
     "Model": "models.model",
     "Network": "features.network",
