@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/0_basics/00_package.ipynb #34be9186
+# %% ../nbs/0_basics/00_package.ipynb #7df904e8
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from neural_encoding.data.simulation import simulate as simulate
     from neural_encoding.data.subjects import combine as combine
     from neural_encoding.features.attended import AttendedMaps as AttendedMaps
+    from neural_encoding.features.descriptions import PretrainedSentences as PretrainedSentences
+    from neural_encoding.features.descriptions import PretrainedStates as PretrainedStates
     from neural_encoding.features.network import Network as Network
     from neural_encoding.features.plain import Gabor as Gabor
     from neural_encoding.features.plain import GNet as GNet
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from neural_encoding.features.table import Table as Table
     from neural_encoding.features.trials import Trials as Trials
     from neural_encoding.models.evaluation import evaluate as evaluate
+    from neural_encoding.models.labelling import caption as caption
     from neural_encoding.models.model import Model as Model
     from neural_encoding.models.registry import fit as fit
     from neural_encoding.models.registry import load_model as load_model
@@ -67,7 +70,7 @@ if TYPE_CHECKING:
 # %% ../nbs/0_basics/00_package.ipynb #0b4a9afe
 keep_to_cpu_limit()
 
-# %% ../nbs/0_basics/00_package.ipynb #c6dfbc10
+# %% ../nbs/0_basics/00_package.ipynb #5bd1172b
 _HOMES = {
     "Dataset": "data.dataset",
     "load_dataset": "data.folder",
@@ -88,6 +91,8 @@ _HOMES = {
     "AttendedMaps": "features.attended",
     "CaptionStates": "features.states",
     "Sentences": "features.states",
+    "PretrainedStates": "features.descriptions",
+    "PretrainedSentences": "features.descriptions",
     "ImageSpace": "features.space",
     "Readout": "readouts.readout",
     "Regression": "readouts.regression",
@@ -100,6 +105,7 @@ _HOMES = {
     "AttenRF": "readouts.atten_rf",
     "Mix": "readouts.mix",
     "fit": "models.registry",
+    "caption": "models.labelling",
     "load_model": "models.registry",
     "read_run": "models.run",
     "roi_summary": "models.run",

@@ -12,20 +12,22 @@ import typer
 
 from .console import app
 
-# %% ../../nbs/7_interfaces/94_housekeeping_commands.ipynb #21bbcad7
+# %% ../../nbs/7_interfaces/94_housekeeping_commands.ipynb #e8f8ea3c
 @app.command()
 def models(name: Annotated[str | None, typer.Argument(help="Show this model's settings.")] = None) -> None:
     "List the models, or one model's settings with their defaults."
-    from neural_encoding.models.recipes import MODELS, recipe_of
+    from neural_encoding.models.recipes import MODELS, PRETRAINED, recipe_of
 
     if name is None:
         for known in [*MODELS, "captioner"]:
             print(f"{known:16}{recipe_of(known).summary}")
         return
-    for key, field in recipe_of(name).settings_type.model_fields.items():
+    fields = recipe_of(name).settings_type.model_fields
+    others = PRETRAINED[name].settings_type.model_fields if name in PRETRAINED else {}
+    for key, field in (fields | {key: field for key, field in others.items() if key not in fields}).items():
         default = field.get_default(call_default_factory=True)
         print(f"{key}={','.join(map(str, default)) if isinstance(default, list | tuple) else default}")
-        print(f"    {field.description or ''}")
+        print(f"    {'With a pretrained captioner. ' * (key not in fields)}{field.description or ''}")
 
 # %% ../../nbs/7_interfaces/94_housekeeping_commands.ipynb #c5
 @app.command()

@@ -55,7 +55,7 @@ def demo(
     _print_scores(run_demo(out, device, overwrite).run)
     print(f"Pictures: {out / 'attention.png'} and {out / 'receptive_fields.png'}\nReport: {out / 'index.html'}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #b3bebb22
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #c6c1cc8c
 @app.command()
 def fit(
     data: Annotated[Path, typer.Argument(help="A prepared file, or a folder.")],
@@ -71,7 +71,9 @@ def fit(
     no_pretrained: Annotated[bool, typer.Option("--no-pretrained", help="Start from random weights.")] = False,
     rois: Rois = None,
     captions_from: Annotated[Path | None, typer.Option(help="A folder with images/ and captions.")] = None,
-    captioner: Annotated[Path | None, typer.Option(help="An earlier run, or the public checkpoint.")] = None,
+    captioner: Annotated[
+        Path | None, typer.Option(help="An earlier run, the public checkpoint, or a SmolVLM's hub name or folder.")
+    ] = None,
     epochs: Annotated[int | None, typer.Option(help="Train for at most this many.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Images in a training step.")] = None,
     seed: Annotated[int | None, typer.Option(help="Fixes the result; 0 by default.")] = None,
@@ -85,7 +87,7 @@ def fit(
     "Fit a model, score it on the test images, and save it."
     from neural_encoding.data.folder import load_dataset
     from neural_encoding.models import registry
-    from neural_encoding.models.recipes import recipe_of
+    from neural_encoding.models.recipes import PRETRAINED, recipe_of
     from neural_encoding.models.run import read_run
     from neural_encoding.progress import warn
     from neural_encoding.study.folds import cross_validate, forecast_folds
@@ -96,8 +98,10 @@ def fit(
     settings = parse_assignments(set_) | {key: value for key, value in named.items() if value is not None}
     dataset = None if model else load_dataset(data)
     model = model or registry.default_model(cast(Any, dataset), settings)
+    if model in PRETRAINED:
+        settings = registry.with_captioner(model, dataset := dataset or load_dataset(data), settings)
     for key in ("captions_from", "epochs", "batch_size", "pretrained"):  # so that one command line serves all models
-        if named[key] is not None and key not in recipe_of(model).settings_type.model_fields:
+        if named[key] is not None and key not in recipe_of(model, settings).settings_type.model_fields:
             warn(f"{model} has no use for {key}")
             del settings[key]
     if model == "captioner" and folds is None:
@@ -146,18 +150,45 @@ def predict(
         write_table(pd.DataFrame({"image": pictures.short_names}), names_file, overwrite)
     print(f"Saved {len(predictions)} images x {predictions.shape[1]} voxels in {out}, and their names in {names_file}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #1a11a93b
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #d66fae98
 @app.command()
 def caption(
-    run: RunFolder,
-    images: ImageFolder,
-    beam: Annotated[int | None, typer.Option(min=1, max=50, help="The beam's width; 1 is greedy search.")] = None,
+    paths: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="[RUN] IMAGES", help="A folder, an image or a dataset; before it, a run to caption with."
+        ),
+    ],
+    captioner: Annotated[
+        str | None,
+        typer.Option(help="A SmolVLM's name on Hugging Face, or its folder. By default SmolVLM-256M-Instruct."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A .csv file; or an .h5 file, for the dataset with the captions that it lacked.")
+    ] = None,
+    beam: Annotated[int | None, typer.Option(min=1, max=50, help="For a run: the beam's width; 1 is greedy.")] = None,
+    image_size: Annotated[
+        int | None, typer.Option(min=16, max=1024, help="Less than a SmolVLM's own is faster, and captions worse.")
+    ] = None,
     device: Device = None,
+    overwrite: Overwrite = False,
 ) -> None:
-    "Print each image's name, a tab, and the model's caption."
-    from neural_encoding.data.images import images_at
-    from neural_encoding.models.captioner_run import load_captioner
+    "Write model-labelled captions. Without --out, print each image's name, a tab, and its caption."
+    from neural_encoding.models import labelling
+    from neural_encoding.nets.describer import DEFAULT_CAPTIONER
+    from neural_encoding.progress import say
 
-    pictures = images_at(images)
-    for name, text in zip(pictures.short_names, load_captioner(run, device).caption(pictures, beam)):
+    *run, images = paths
+    if len(run) + bool(captioner) > 1:
+        raise ValueError("Give one folder, image or dataset, and at most one run or --captioner")
+    writer = run[0] if run else captioner or DEFAULT_CAPTIONER
+    found = labelling.caption(
+        images, writer, out=out, beam_width=beam, image_size=image_size, device=device, overwrite=overwrite
+    )
+    if out:
+        print(f"Saved in {out}, with the new captions marked as model-labelled")
+        return
+    if not run:
+        say(f"These captions are model-labelled, by {writer}")
+    for name, text in zip(found.image, found.caption):
         print(f"{name}\t{text}")

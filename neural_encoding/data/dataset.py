@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNLABELLED', 'parse_stable', 'match_rois', 'Dataset']
 
-# %% ../../nbs/1_data/13_dataset.ipynb #a6a69588
+# %% ../../nbs/1_data/13_dataset.ipynb #b5d37e6e
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -17,6 +17,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from .artefacts import find_artefacts
+from .captions import MODEL_LABELLED
 from .copies import originals
 from .formats.names import against_numbers
 from .images import Images, as_images, images_at
@@ -188,7 +189,7 @@ def match_rois(wanted: str | Iterable[str], known: Iterable[str]) -> list[str]:
         raise ValueError(f"There is no ROI called {', '.join(map(repr, missing))}; choose from {', '.join(known)}")
     return list(dict.fromkeys(map(str, matches.values())))
 
-# %% ../../nbs/1_data/13_dataset.ipynb #d92992d8
+# %% ../../nbs/1_data/13_dataset.ipynb #00124002
 @dataclass(eq=False, repr=False)
 class Dataset:
     "The images shown to one subject, and the responses to them."
@@ -263,6 +264,11 @@ class Dataset:
         "The rows of the test images."
         return np.flatnonzero(self.stimuli.split == "test")
 
+    @property
+    def caption_models(self) -> list[str]:
+        "The models that wrote any of the captions; `stimuli.model_labelled_by` says whose."
+        return sorted({name for name in self.stimuli.get(MODEL_LABELLED, []) if isinstance(name, str) and name})
+
     def without_artefacts(self) -> tuple[Responses, int]:
         "A copy of `responses` to learn from, and how many of the training trials' values were left out of it."
         shown, is_test = self.trials.stimulus.to_numpy(), (self.stimuli.split == "test").to_numpy()
@@ -325,8 +331,9 @@ class Dataset:
 
     def __repr__(self) -> str:
         kind = "Simulated dataset" if self.meta.get("simulated") else "Dataset"
+        mark = f", model-labelled by {', '.join(self.caption_models)}" if self.caption_models else ""
         return (
             f"{kind}: {len(self.train)} training and {len(self.test)} test images "
-            f"({sum(map(bool, self.captions))} captioned), {len(self.trials)} trials, "
+            f"({sum(map(bool, self.captions))} captioned{mark}), {len(self.trials)} trials, "
             f"{self.voxels.voxel.nunique()} voxels in {', '.join(self.voxels.roi.unique())}"
         )

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['read_folder', 'load_dataset', 'open_dataset']
 
-# %% ../../nbs/1_data/17_folder.ipynb #a2d9b5bb
+# %% ../../nbs/1_data/17_folder.ipynb #9d383230
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PureWindowsPath
 
 import pandas as pd
 
-from .captions import read_captions
+from .captions import MODEL_LABELLED, read_caption_models, read_captions
 from .categories import read_categories
 from .dataset import Dataset
 from .formats.files import list_files
@@ -112,7 +112,7 @@ def _files(given: _Files, folder: Path, stem: str) -> list[Path]:
         return list_files(path for path in (folder / stem, folder / "responses.txt") if path.exists())
     return paths
 
-# %% ../../nbs/1_data/17_folder.ipynb #2b13d581
+# %% ../../nbs/1_data/17_folder.ipynb #25cab714
 def read_folder(
     folder: PathLike,
     responses: _Files = None,  # files, a folder or a pattern; by default the folder's responses.*
@@ -133,6 +133,8 @@ def read_folder(
         stimuli["supercategory"] = [categories.get(name, "") for name in stimuli.image]
     captions = _by_image(read_captions(folder), stimuli.image, f"The captions in {folder}")
 
+    if models := renamed(read_caption_models(folder), stimuli.image)[0]:
+        stimuli[MODEL_LABELLED] = [models.get(name, "") for name in stimuli.image]
     paths, labels = _files(responses, folder, "responses"), _files(labels, folder, "labels")
     if not paths:
         raise FileNotFoundError(

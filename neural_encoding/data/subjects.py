@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['combine']
 
-# %% ../../nbs/1_data/45_subjects.ipynb #9cac5c11
+# %% ../../nbs/1_data/45_subjects.ipynb #e9c0e212
 from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
+from .captions import MODEL_LABELLED
 from .copies import originals
 from .dataset import Dataset
 from .images import joined
 from ..progress import warn
 
-# %% ../../nbs/1_data/45_subjects.ipynb #13de0b84
+# %% ../../nbs/1_data/45_subjects.ipynb #6f970dc7
 def combine(subjects: Mapping[str, Dataset]) -> Dataset:
     "One dataset from several, by subject name."
     datasets, names = list(subjects.values()), list(subjects)
@@ -33,7 +34,9 @@ def combine(subjects: Mapping[str, Dataset]) -> Dataset:
     if "group" in every:
         every["group"] = every.group.fillna(every.content).astype(str).groupby(every.content).transform("first")
         every["is_test"] = every.is_test.groupby(every.group).transform("any")
-    every["captions"] = every.captions.where(every.captions.map(bool)).groupby(every.content).transform("first")
+    has_captions = every.captions.map(bool)
+    for column in every.columns.intersection(["captions", MODEL_LABELLED]):
+        every[column] = every[column].fillna("").where(has_captions).groupby(every.content).transform("first")
     first = every.drop_duplicates("place").reset_index(names="source")
     if dropped := int((every.is_test & (every.split != "test")).sum()):
         warn(f"Dropped {dropped} training responses to images that another subject is tested on")
@@ -57,7 +60,7 @@ def combine(subjects: Mapping[str, Dataset]) -> Dataset:
         names=labels.where(~labels.duplicated(), first.owner.map(names.__getitem__) + "/" + labels),
         split=np.where(first.is_test, "test", "train").tolist(),
         captions=[texts if isinstance(texts, list) else [] for texts in first.captions],
-        stimuli=first.filter(["coco_id", "supercategory", "group"]),
+        stimuli=first.filter(["coco_id", "supercategory", "group", MODEL_LABELLED]),
         voxels=pd.concat(voxels),
         meta={"source": "subjects", "subjects": names, "simulated": any(d.meta.get("simulated") for d in datasets)},
         copy=False,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_captioner', 'fit_captioner']
 
-# %% ../../nbs/4_models/55_captioner_run.ipynb #a26474ad
+# %% ../../nbs/4_models/55_captioner_run.ipynb #c15225f3
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -18,18 +18,19 @@ from ..data.captions import Corpus
 from ..data.dataset import Dataset
 from ..data.folder import open_dataset
 from ..features.captioner import Captioner
+from ..features.descriptions import Pretrained
 from ..features.spaces import Spaces
 from ..files import PathLike
 from ..hardware import choose_device, repeatable
 from .earlier_captioner import fresh
 from .posing import require_size, stimuli_of
-from .recipes import CAPTIONER
+from .recipes import CAPTIONER, recipe_of
 from .run_folder import claim
 from .saving import describe_fit, read_parts, run_of, write_run
 from ..parts import as_json
 from ..progress import say
 
-# %% ../../nbs/4_models/55_captioner_run.ipynb #b4ec2cd8
+# %% ../../nbs/4_models/55_captioner_run.ipynb #9282c2af
 def _captioned(data: Dataset | PathLike) -> Dataset:
     if not isinstance(data, Dataset) and Path(data).is_dir() and not Path(data, "trials.csv").exists():
         corpus = Corpus.read(data)
@@ -39,22 +40,22 @@ def _captioned(data: Dataset | PathLike) -> Dataset:
     return replace(data, images=data.images.digested())
 
 
-def load_captioner(run: PathLike, device: str | None = None) -> Captioner:
+def load_captioner(run: PathLike, device: str | None = None) -> Captioner | Pretrained:
     "The captioner of a run, whether it was trained alone or for a model."
     for space in read_parts(run, choose_device(device), {})[0].by_name.values():
-        if isinstance(space, Captioner):
+        if isinstance(space, Captioner | Pretrained):
             return space
     raise ValueError(f"The run {run} has no captioner")
 
 
 def fit_captioner(
     data: Dataset | PathLike, values: dict[str, Any], out: PathLike | None, overwrite: bool, device: str | None
-) -> Captioner:
+) -> Captioner | Pretrained:
     "Train a captioner with the settings in `values`, on a dataset or on a folder with only `images/` and captions."
-    settings, place = CAPTIONER.parse(values, "captioner"), choose_device(device)
+    settings, place = recipe_of("captioner", values).parse(values, "captioner"), choose_device(device)
     captioner: Any = fresh(CAPTIONER.assemble(settings)[0]["features"], place)
     require_size(data := _captioned(data))
-    config = describe_fit("captioner", as_json(dict(settings)), captioner.sources(data.images), data)
+    config = describe_fit("captioner", as_json(dict(settings)), captioner.sources(data.images), data, [captioner])
     with ExitStack() as stack:
         folder = stack.enter_context(claim(out, config, overwrite)) if out is not None else None
         if folder and folder.is_finished and not overwrite:

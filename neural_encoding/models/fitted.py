@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Fitted']
 
-# %% ../../nbs/4_models/52_fitted.ipynb #9b50d009
+# %% ../../nbs/4_models/52_fitted.ipynb #3feedb77
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +20,7 @@ from ..data.trials import Responses, Rows
 from ..features.attended import ATTENTION
 from ..features.captioner import Captioner
 from ..features.captioning import Attention
+from ..features.descriptions import Pretrained
 from ..features.spaces import Spaces
 from ..features.table import Table
 from ..hardware import true_float32
@@ -29,7 +30,7 @@ from .posing import Units
 from .run import Run
 from ..nets.extraction import Tap
 
-# %% ../../nbs/4_models/52_fitted.ipynb #d3831bdc
+# %% ../../nbs/4_models/52_fitted.ipynb #ab94c692
 class Fitted:
     "Feature spaces, a readout and units, with their `run`."
 
@@ -91,10 +92,10 @@ class Fitted:
         )
 
     @property
-    def captioner(self) -> Captioner:
+    def captioner(self) -> Captioner | Pretrained:
         "The first of its spaces that can caption."
         for space in self.spaces.by_name.values():
-            if isinstance(space, Captioner):
+            if isinstance(space, Captioner | Pretrained):
                 return space
         raise ValueError(f"This {self.name} has no captioner")
 

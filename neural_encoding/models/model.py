@@ -58,7 +58,7 @@ def _facts(spaces: Spaces, readout: Part) -> dict[str, Any]:
     caveats = {key: value for facts in each.values() for key, value in facts.items() if key.startswith("captioner_")}
     return (next(iter(each.values())) if len(each) == 1 else {"spaces": each} | caveats) | readout.facts
 
-# %% ../../nbs/4_models/53_model.ipynb #745127cd
+# %% ../../nbs/4_models/53_model.ipynb #93d24ab3
 def _free_disk(out: PathLike | None, run: float) -> float:
     "The bytes free for the cache, which can drop what it holds, and for a folder that must at least hold the `run`."
     places = [cache_folder().resolve(), Path(out or cache_folder()).resolve()]
@@ -159,7 +159,8 @@ class Model(Fitted):
 
     def describe(self, data: Dataset, spaces: Spaces | None = None) -> dict[str, Any]:
         "The config of a fit to `data`, with its fingerprint."
-        return describe_fit(self.name, dict(vars(self.settings)), self.sources(data.images[data.train], spaces), data)
+        sources = self.sources(data.images[data.train], spaces)
+        return describe_fit(self.name, dict(vars(self.settings)), sources, data, self._given.values())
 
     def fetch(self) -> list[str]:
         "Download the pretrained weights that a fit will need, and return their digests."

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['DEFAULT_CAPTIONER', 'FAMILIES', 'MAX_TOKENS', 'N_DEPTHS', 'using_transformers', 'is_pretrained_captioner',
-           'Describer']
+           'spelling_of', 'tokenizer_of', 'Describer']
 
-# %% ../../nbs/2_nets/35_describer.ipynb #4d84ae25
+# %% ../../nbs/2_nets/35_describer.ipynb #10809ac0
 import json
 import re
 from collections.abc import Iterator
@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ..files import digest
 from .records import tensors_digest
 
-# %% ../../nbs/2_nets/35_describer.ipynb #13f2a000
+# %% ../../nbs/2_nets/35_describer.ipynb #12f0b9a2
 DEFAULT_CAPTIONER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FAMILIES = ("idefics3", "smolvlm")
 
@@ -45,18 +46,31 @@ def using_transformers() -> Iterator[Any]:
 
 
 def is_pretrained_captioner(name: object) -> bool:
-    "Whether `name` is a transformers folder or looks like a hub's `owner/model`, and so is no run or checkpoint."
+    "Whether `name` is a transformers folder or the hub's name of such a model, and so is no run or checkpoint."
     if (path := Path(str(name))).exists():
         return (path / "config.json").is_file() and any(path.glob("tokenizer*.json"))
-    is_file = path.suffix in (".pth", ".tar", ".pt") or path.parent.is_dir()
-    return not is_file and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix()))
+    return bool(re.fullmatch(r"[\w.-]+/[\w.-]*(smolvlm|idefics)[\w.-]*", path.as_posix(), re.IGNORECASE))
+
+
+def spelling_of(tokenizer: Any) -> Tensor:
+    "A transformers tokenizer as the bytes of its JSON, which a run keeps among its weights."
+    return torch.frombuffer(bytearray(tokenizer.backend_tokenizer.to_str().encode()), dtype=torch.uint8)
+
+
+def tokenizer_of(spelling: Tensor) -> Any:
+    "The way back, to a tokenizer that pads nothing."
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_buffer(spelling.cpu().numpy().tobytes())
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def _require_family(kind: object, name: str) -> None:
     if kind not in FAMILIES:
         raise ValueError(f"{name} is a {kind} model; a captioner must be a SmolVLM, such as {DEFAULT_CAPTIONER}")
 
-# %% ../../nbs/2_nets/35_describer.ipynb #323fc162
+# %% ../../nbs/2_nets/35_describer.ipynb #8fc2e6c1
 MAX_TOKENS, N_DEPTHS = 24, 5
 _BEFORE = "User:<fake_token_around_image><global-img>"
 _AFTER = "<fake_token_around_image>Describe this image in one short sentence.<end_of_utterance>\nAssistant:"
@@ -96,7 +110,7 @@ class Describer(nn.Module):
                     dtype=torch.float32,
                     output_loading_info=True,
                 )
-            except OSError as error:
+            except (OSError, SafetensorError) as error:
                 if Path(name).is_dir():
                     raise ValueError(f"Cannot read the captioner in {name}: {str(error)[:200]}") from error
                 raise ConnectionError(f"Cannot download the captioner {name}: {str(error)[:200]}") from error
@@ -104,8 +118,7 @@ class Describer(nn.Module):
             raise ValueError(f"The captioner {name} lacks {len(missing)} of its weights, such as {missing[0]}")
         config = json.loads(model.config.to_json_string())
         prompt = tokenizer([(tokenizer.bos_token or "") + _BEFORE, _AFTER, " A"], add_special_tokens=False).input_ids
-        spelling = torch.frombuffer(bytearray(tokenizer.backend_tokenizer.to_str().encode()), dtype=torch.uint8)
-        return cls(model, spelling, {"config": config | {"transformers_version": None}, "prompt": prompt})
+        return cls(model, spelling_of(tokenizer), {"config": config | {"transformers_version": None}, "prompt": prompt})
 
     @classmethod
     def restored(cls, record: dict[str, Any], weights: dict[str, Tensor]) -> Self:
@@ -133,9 +146,7 @@ class Describer(nn.Module):
 
     @cached_property
     def tokenizer(self) -> Any:
-        from tokenizers import Tokenizer
-
-        return Tokenizer.from_buffer(self.spelling.cpu().numpy().tobytes())
+        return tokenizer_of(self.spelling)
 
     @cached_property
     def _is_last(self) -> Tensor:
@@ -174,7 +185,7 @@ class Describer(nn.Module):
             tokens[going, step] = chosen
             if not len(kept := (~is_last[chosen]).nonzero()[:, 0]):
                 break
-            past = found.past_key_values
+            past = found.cache
             if len(kept) < len(going):
                 past.batch_select_indices(kept)
             going, inputs = going[kept], embed(chosen[kept])[:, None]
@@ -183,3 +194,10 @@ class Describer(nn.Module):
     def sentence(self, tokens: Tensor) -> str:
         "The caption that one image's `tokens` spell."
         return " ".join(_ENDING.split(self.tokenizer.decode(tokens[tokens >= 0].tolist()))[0].split()) + "."
+
+    def words(self, tokens: Tensor) -> tuple[list[str], list[int]]:
+        "The words of that caption, as our vocabularies have them, and the place of each one's first token."
+        pieces = self.tokenizer.decode_batch([[token] for token in tokens[tokens >= 0].tolist()])
+        places = [place for place, piece in enumerate(pieces) for _ in piece]
+        found = list(re.finditer(r"[^\W\d_]+(?:['’][^\W\d_]+)*", _ENDING.split("".join(pieces))[0]))
+        return [re.sub("['’]", "", word[0].lower()) for word in found], [places[word.start()] for word in found]

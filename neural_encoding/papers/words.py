@@ -80,17 +80,16 @@ def count_words(by_word: ByWord, responses: Floats, n_shuffles: int = 20, seed: 
     shuffled = sum(nearest_words(by_word, rng.permutation(responses)) for _ in range(n_shuffles))
     return WordCounts(nearest_words(by_word, responses), shuffled / n_shuffles)
 
-# %% ../../nbs/8_papers/58_words.ipynb #b70ee05b
+# %% ../../nbs/8_papers/58_words.ipynb #b359eb24
 def predict_by_word(model: Any, images: Any) -> ByWord:
     "Each image's words, and the `(n_words, n_voxels)` responses of an `icfvem` to each word's state alone."
-    if model.captioner.kind != "CaptionStates":
+    if model.captioner.kind not in ("CaptionStates", "PretrainedStates") or len(model.spaces.by_name) > 1:
         raise ValueError(f"{model.name} does not read a captioner's states; icfvem predicts word by word")
-    found = []
-    for reading in model.captioner.readings(images):
-        responses = model.units(model.readout.predict([reading.states[:, None, None]])).cpu()
-        for words, rows in zip(reading.by_image(reading.words), reading.by_image(responses)):
-            found.append(([model.captioner.words[word] for word in words[:-1]], rows[:-1].numpy()))
-    return found
+    nothing = np.zeros((0, len(model.run.voxels)), np.float32)
+    return [
+        (words, model.from_maps(states).cpu().numpy() if words else nothing)
+        for words, states in model.captioner.by_word(images, model.readout.taps)
+    ]
 
 
 def voxel_words(fits: Sequence[Fit], threshold: float, skip: Sequence[str] = ()) -> WordCounts:

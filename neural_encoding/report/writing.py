@@ -19,7 +19,7 @@ from .collection import collect
 from .page import GENERATOR, Block, Picture, Table, render
 from .results import Results
 
-# %% ../../nbs/7_interfaces/89_report.ipynb #382bb5b0
+# %% ../../nbs/7_interfaces/89_report.ipynb #da97ca19
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
@@ -41,13 +41,14 @@ def _warnings(results: Results) -> list[str]:
         is_outside = settings.get("captioner") or "captioner_may_have_seen_test_images" in entry.run.config.get(
             "facts", {}
         )
-        history = entry.run.history
+        history, writers = entry.run.history, ", ".join(entry.run.config.get("captions_model_labelled_by", []))
         best_epoch = None if history is None else history.epoch[history.val_loss.idxmin()]
         cases = {
             "Simulated data, not recordings": entry.run.simulated and entry.subject,
             "Random weights, not pretrained ones": is_random and entry.model,
             "Scored with the test images' true captions": settings.get("test_captions") == "true" and entry.model,
             "An outside captioner, which may have seen the test images": is_outside and entry.model,
+            f"Model-labelled captions, by {writers}": writers and entry.model,
             f"Scored on all images, by {folds}-fold cross-validation": folds and entry.model,
             "Still improving when the epochs ran out": best_epoch
             and best_epoch == settings.get("epochs")
