@@ -4,16 +4,31 @@ PYTHON ?= python$(VERSION)
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(abspath .tools)/bin:$(PATH)
 
-.PHONY: demo test lint export exports-match lab docs test-install speed
+.PHONY: demo test test-notebooks test-slow lint export exports-match lab docs test-install speed
 
 demo: $(VENV)/.installed
 	neural-encoding demo --out demo
 
+# These draw the papers' figures from dozens of example fits. tests/test_papers.py runs their cells on two studies.
+EXAMPLES := _(atten_rf|icfvem)_(table|figure)_|^51_examples
+IN_A_NEW_CACHE := cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && NEURAL_ENCODING_CACHE="$$cache"
+
 # One thread a worker: many small tests side by side are faster than one wide test at a time.
-test: export NEURAL_ENCODING_QUIET = 1
-test: lint exports-match
-	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && export NEURAL_ENCODING_CACHE="$$cache" OMP_NUM_THREADS=1 \
-		&& nbdev-test --n-workers 2 && pytest -n 2 --dist loadgroup
+test test-notebooks test-slow: export OMP_NUM_THREADS = 1
+test test-notebooks test-slow: export NEURAL_ENCODING_QUIET = 1
+# Many tests start a process, which would compile the package anew.
+test test-slow: export PYTHONDONTWRITEBYTECODE =
+
+test: $(VENV)/.dev
+	$(MAKE) -j2 test-notebooks lint exports-match
+	$(IN_A_NEW_CACHE) pytest -n 2 --dist loadgroup -m "not slow"
+
+test-notebooks: $(VENV)/.dev
+	$(IN_A_NEW_CACHE) nbdev-test --n-workers 2 --skip-file-re '^[_.]|$(EXAMPLES)'
+
+test-slow: $(VENV)/.dev
+	$(IN_A_NEW_CACHE) nbdev-test --n-workers 2 --file-re '$(EXAMPLES)'
+	$(IN_A_NEW_CACHE) pytest -n 2 --dist loadgroup -m slow
 
 lint: $(VENV)/.dev
 	ruff check .

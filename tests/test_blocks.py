@@ -134,6 +134,7 @@ def peak_memory(*arguments):
     return peak / 1e9
 
 
+@pytest.mark.slow
 def test_memory_is_a_bound_from_the_folder_to_the_report(tmp_path):
     """The responses alone take 0.4 GB, and PyTorch as much."""
     rng, source = np.random.default_rng(0), tmp_path / "data"

@@ -1,6 +1,7 @@
 """The demo, which is also the check that Atten-RF recovers what the simulator plants."""
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -8,6 +9,7 @@ import neural_encoding as ne
 from neural_encoding.nets.grid import describe_fields
 
 
+@pytest.mark.slow
 def test_demo_recovers_captions_and_receptive_fields(cli, tmp_path):
     assert "(simulated data)" in cli("demo", "--out", tmp_path)
     assert all(Image.open(tmp_path / name).width > 500 for name in ("attention.png", "receptive_fields.png"))

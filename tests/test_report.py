@@ -96,6 +96,7 @@ def test_a_report_shows_its_runs_and_keeps_names_as_text(cli, browser, tmp_path)
     assert len(fits.find_element("tag name", "tbody").text.splitlines()) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("browser")
 def test_a_study_of_four_models_on_real_recordings_opens_in_a_browser(cli, browser, recordings, tmp_path):
     (tmp_path / "study.toml").write_text(f"""

@@ -71,6 +71,7 @@ def test_a_second_call_does_only_what_is_missing_or_changed(cli, write_config, t
     assert not {out / folder for folder in changed.folder} & written(out).keys()
 
 
+@pytest.mark.slow
 def test_a_killed_study_leaves_no_job_and_finishes_with_the_same_tables(write_config, tmp_path):
     config, out = write_config('models = ["ridge", "atten-rf"]\n' + TRAINED), tmp_path / "killed"
     with subprocess.Popen([COMMAND, "study", config, "--out", out]) as study:
@@ -130,6 +131,7 @@ def hear_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell starts its background commands deaf to it
 
 
+@pytest.mark.slow
 def test_a_study_killed_on_slurm_finishes_with_the_same_tables():
     skip_unless(not what_is_missing(), f"Slurm {what_is_missing()}")
     script = subprocess.run([sys.executable, ROOT / "scripts" / "slurm_study.py"], capture_output=True, text=True)
@@ -144,6 +146,9 @@ def test_a_dry_run_says_what_each_fit_needs_and_which_cannot_start(cli, write_co
     fits = run_study(config, out, dry_run=True)
     assert (fits[["seconds", "memory", "disk"]] > 0).all(axis=None)
     assert fits.disk[1] < fits.disk[0]  # the second seed finds its features in the cache
+    many = ["--dry-run", "--set", "seeds=" + ",".join(map(str, range(21))), "--set", "per_roi=true"]
+    [row] = [line.split() for line in cli("study", config, "--out", out, *many).splitlines() if " ridge " in line]
+    assert row[:5] == ["a", "ridge", "to", "do", "42"]
     assert "and may have 0.1" in cli("study", config, "--out", out, "--dry-run", "--memory", 0.1)
     assert not out.exists()
 

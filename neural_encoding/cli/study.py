@@ -5,16 +5,36 @@
 # %% auto #0
 __all__ = ['Folds', 'study', 'report']
 
-# %% ../../nbs/7_interfaces/73_study_commands.ipynb #fc280a1c
+# %% ../../nbs/7_interfaces/73_study_commands.ipynb #2de866cc
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .console import Device, Memory, Overwrite, app, print_table
+from .console import Device, Memory, Overwrite, app, parse_assignments, print_table
 
-# %% ../../nbs/7_interfaces/73_study_commands.ipynb #03511582
+if TYPE_CHECKING:
+    import pandas as pd
+
+# %% ../../nbs/7_interfaces/73_study_commands.ipynb #75b96259
 Folds = Annotated[int | None, typer.Option(help="Score on all images, by cross-validation with this many folds.")]
+
+
+def _print_plan(fits: pd.DataFrame) -> None:
+    "A row for each fit or, if they are many, for each subject and model."
+    unit, size = ("hours", 3600) if fits.seconds.sum() > 7200 else ("minutes", 60)
+    rows, names = fits, ["subject", "model", "rois", "seed", "status"]
+    if len(fits) > 40:
+        names, groups = ["subject", "model", "status", "fits"], fits.groupby(["subject", "model", "status"], sort=False)
+        sums = groups[["seconds", "disk"]].sum(min_count=1)
+        rows = sums.assign(memory=groups.memory.max(), fits=groups.size()).reset_index()
+    needs = {unit: rows.seconds / size, "memory, GB": rows.memory, "disk, GB": rows.disk}
+    needs = {name: column for name, column in needs.items() if column.notna().any()}
+    print_table(rows[names].assign(**needs), "Fits")
+    for cause, models in fits[fits.error != ""].groupby("error").model:
+        print(f"{', '.join(models.unique())}: {cause}")
+    if needs:
+        print(f"In all, about {fits.seconds.sum() / size:.1f} {unit} here and up to {fits.disk.sum():.1f} GB of disk")
 
 
 @app.command()
@@ -28,22 +48,19 @@ def study(
     device: Device = None,
     memory: Memory = None,
     split: Annotated[int | None, typer.Option(help="Share the voxels of each fit among this many jobs.")] = None,
+    set_: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the config, or a shared setting."),
+    ] = None,
 ) -> None:
     "Run a grid of fits, here or on Slurm, and write its tables and report."
     from neural_encoding.study.running import run_study
 
-    fits = run_study(
-        config, out, dry_run=dry_run, local=local, folds=folds, jobs=jobs, device=device, memory=memory, split=split
-    )
+    options: dict[str, Any] = {"folds": folds, "jobs": jobs, "device": device, "memory": memory, "split": split}
+    fits = run_study(config, out, dry_run=dry_run, local=local, changes=parse_assignments(set_), **options)
     counts = ", ".join(f"{number} {status}" for status, number in fits.status.value_counts().items())
     if dry_run:
-        needs = {"minutes": fits.seconds / 60, "memory, GB": fits.memory, "disk, GB": fits.disk}
-        needs = {name: column for name, column in needs.items() if column.notna().any()}
-        print_table(fits[["subject", "model", "rois", "seed", "status"]].assign(**needs), "Fits")
-        for cause, names in fits[fits.error != ""].groupby("error").model:
-            print(f"{', '.join(names.unique())}: {cause}")
-        if needs:
-            print(f"In all, about {fits.seconds.sum() / 60:.1f} minutes here and {fits.disk.sum():.2g} GB of disk")
+        _print_plan(fits)
         print(f"{len(fits)} fits: {counts}")
         return
     print(f"{len(fits)} fits: {counts}\nReport: {out / 'index.html'}")

@@ -26,7 +26,7 @@ from ..parts import Training
 from ..readouts.needs import EPOCHS, Job, Needs, in_turn, readout_needs
 from ..readouts.readout import Readout
 
-# %% ../../nbs/4_models/49_needs.ipynb #a4ae2647
+# %% ../../nbs/4_models/49_needs.ipynb #e18291f9
 def _space_needs(space: Any, taps: list[Any], job: Job, readout: Readout) -> Needs:
     n_images, n_weights = job.n_images + job.n_test, sum(weight.numel() for weight in space.net.parameters())
     stored = 4 * n_images * sum(prod(pooled_shape(space.shapes.get(tap.layer, (1, 1, 1)), tap.grid)) for tap in taps)
@@ -40,7 +40,9 @@ def _space_needs(space: Any, taps: list[Any], job: Job, readout: Readout) -> Nee
     )
     if isinstance(space, Network):
         size = space.dtype.itemsize / 4
-        needs = Needs(0, passing * size, 4 * n_weights, disk=stored * size, run=4 * n_weights)
+        frozen = set(space._frozen(space._behind(taps)))  # of a tuned stage, the cache holds its input
+        cached = 4 * n_images * sum(prod(pooled_shape(shapes[tap.layer], tap.grid)) for tap in frozen)
+        needs = Needs(0, passing * size, 4 * n_weights, disk=cached * size, run=4 * n_weights)
     else:
         held = stored * (stored <= 2**30)
         needs = Needs(0, passing + 2 * held, held, run=4 * n_weights)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Names', 'Variant', 'StudyConfig', 'read_study']
 
-# %% ../../nbs/7_interfaces/81_study_config.ipynb #23c352f1
+# %% ../../nbs/7_interfaces/81_study_config.ipynb #5241fb6a
 import difflib
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -101,12 +102,23 @@ class StudyConfig(BaseModel):
             raise ValueError(f"none of its models has the setting {key!r}{hint}")
         return self
 
-# %% ../../nbs/7_interfaces/81_study_config.ipynb #c6
-def read_study(path: PathLike, **overrides: Any) -> StudyConfig:
-    "The config in the TOML file `path`, with any `overrides` that are not None."
+# %% ../../nbs/7_interfaces/81_study_config.ipynb #4691eef3
+def _changed(config: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    for key, value in changes.items():
+        if key in ("datasets", "models", "seeds", "rois") and isinstance(value, str):
+            config[key] = [part.strip() for part in value.split(",")]
+        elif key in StudyConfig.model_fields:
+            config[key] = value
+        elif isinstance(config.setdefault("settings", {}), dict):
+            config["settings"][key] = value
+    return config
+
+
+def read_study(path: PathLike, changes: Mapping[str, Any] | None = None, **options: Any) -> StudyConfig:
+    "The config in the TOML file `path`, with `changes` to its keys or shared settings, and any `options`."
     try:
-        given = {key: value for key, value in overrides.items() if value is not None}
-        return StudyConfig.model_validate(tomllib.loads(read_text(path)) | given)
+        given = dict(changes or {}) | {key: value for key, value in options.items() if value is not None}
+        return StudyConfig.model_validate(_changed(tomllib.loads(read_text(path)), given))
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from error
     except ValidationError as error:

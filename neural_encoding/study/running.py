@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['fetch_weights', 'fit_table', 'forecasts', 'run_study']
 
-# %% ../../nbs/7_interfaces/84_study.ipynb #9b8fe0d1
-from collections.abc import Iterable
+# %% ../../nbs/7_interfaces/84_study.ipynb #0f6610b6
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -42,7 +42,7 @@ def fetch_weights(fits: list[Fit]) -> None:
                 if fit.name == name:
                     note_failure(fit, str(error))
 
-# %% ../../nbs/7_interfaces/84_study.ipynb #75648236
+# %% ../../nbs/7_interfaces/84_study.ipynb #7841b3f2
 _TABLES = ("voxel_scores", "scores", "summary", "comparisons")
 
 
@@ -55,25 +55,30 @@ def fit_table(fits: Iterable[Fit], out: Path) -> pd.DataFrame:
         names = {"subject": fit.dataset, "model": fit.name, "base_model": fit.model, "rois": ", ".join(fit.rois or ())}
         error = fit.error() if status == "failed" else ""
         folder = fit.folder.relative_to(out.resolve()).as_posix()
-        rows.append(names | {"seed": fit.settings["seed"], "status": status, "folder": folder, "error": error})
+        outcome = {"status": status, "folder": folder, "error": error, "dataset": str(fit.source)}
+        rows.append(names | {"seed": fit.settings["seed"]} | outcome)
     return pd.DataFrame(rows)
 
 
 def forecasts(fits: list[Fit], device: str | None) -> pd.DataFrame:
     "The `seconds` and the GB of `memory` and `disk` that each fit still needs, and any `error` that would stop it."
     open_data, known, rows = lru_cache(maxsize=1)(DigestedData), dict[object, Any](), list[dict[str, Any]]()
+    cached = set[object]()  # one model's ROIs and seeds share their features
     for fit in fits:
         rows.append({})
         if not fit.data_digest or fit.is_done():
             continue
-        if is_first := (key := (fit.source, fit.name, fit.rois)) not in known:
+        rois = open_data(fit.source).data.voxels.roi
+        sizes = tuple(rois.value_counts().get(roi, roi) for roi in fit.rois or ())  # alike after stability selection
+        if (key := (fit.source, fit.name, sizes)) not in known:
             try:
                 model = create_model(fit.model, fit.settings, device, fit.memory)
                 known[key] = forecast_folds(model, open_data(fit.source).select(fit.rois), fit.folds, fit.folder)
             except (OSError, ValueError) as error:
                 known[key] = Forecast(nan, nan, nan, nan, nan, str(error))
         one = known[key]
-        seconds, disk = (one.seconds, one.disk) if is_first else (one.again, one.run)
+        seconds, disk = (one.again, one.run) if key[:2] in cached else (one.seconds, one.disk)
+        cached.add(key[:2])
         rows[-1] = {"seconds": seconds, "memory": one.memory, "disk": disk, "error": one.refusal}
     return pd.DataFrame(rows, columns=["seconds", "memory", "disk", "error"])
 
@@ -111,13 +116,14 @@ def _claim(out: Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
         (out / ".study").touch()
 
-# %% ../../nbs/7_interfaces/84_study.ipynb #d67c99e1
+# %% ../../nbs/7_interfaces/84_study.ipynb #50c5dd41
 def run_study(
     config: PathLike,
     out: PathLike,
     *,
     dry_run: bool = False,  # only list the fits with what they need, and write nothing
     local: bool = False,  # pass over the config's [slurm]
+    changes: Mapping[str, Any] | None = None,  # to the config's keys or shared settings, as {"seeds": [0], "epochs": 2}
     folds: int | None = None,  # these replace the config's
     jobs: int | None = None,
     device: str | None = None,
@@ -125,7 +131,8 @@ def run_study(
     split: int | None = None,
 ) -> pd.DataFrame:
     "Run what is missing of the study that the TOML file `config` describes. Returns the table of its fits."
-    study, out = read_study(config, folds=folds, jobs=jobs, device=device, memory=memory, split=split), Path(out)
+    study = read_study(config, changes, folds=folds, jobs=jobs, device=device, memory=memory, split=split)
+    out = Path(out)
     fits = list(plan_fits(study, Path(config).parent, out, allow_missing=dry_run))
     if dry_run:
         table, needs = fit_table(fits, out), forecasts(fits, study.device if study.slurm is None or local else "cpu")
