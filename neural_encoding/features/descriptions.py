@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Pretrained', 'PretrainedStates', 'PretrainedSentences']
 
-# %% ../../nbs/4_features/14_descriptions.ipynb #2758a97c
+# %% ../../nbs/4_features/14_descriptions.ipynb #01e784c3
 import json
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import field
+from math import prod
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -40,7 +42,7 @@ from ..nets.records import source_digest, tensors_digest
 from ..parts import Listed, Training, part_of
 from ..task import Stimuli
 
-# %% ../../nbs/4_features/14_descriptions.ipynb #33f37b0f
+# %% ../../nbs/4_features/14_descriptions.ipynb #bd4df8a0
 _TOKENS, _STATES = Tap("tokens"), Tap("states")
 
 
@@ -95,9 +97,18 @@ class Pretrained(ImageSpace):
         with true_float32():
             Space.store(self, taps)
 
-    def missing(self, taps: Sequence[Tap]) -> int:
-        "How many of the stimuli the cache lacks."
-        return count_lacking(self._source(), self.stimuli.images)
+    @property
+    def bytes_an_image(self) -> int:
+        "What it leaves in the cache."
+        return sum(prod(shape) * dtype.itemsize for shape, dtype in self._source().layout.values())
+
+    def seconds_to_go(self) -> float:
+        "About how long the stimuli that the cache lacks will take, from the time of four."
+        if not (count := count_lacking(self._source(), images := self.stimuli.images)):
+            return 0
+        pixels, started = torch.from_numpy(images[:4].resized(self.frame)).to(self.device) / 255, time.perf_counter()
+        self.net.describer(pixels)[0].cpu()
+        return count * (time.perf_counter() - started) / len(pixels)
 
     def caption(self, images: Any, beam_width: int | None = None) -> list[str]:
         "Its caption of each image."
