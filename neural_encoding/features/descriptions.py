@@ -144,14 +144,14 @@ class Pretrained(ImageSpace):
             rows = range(len(images))[start : start + 64]
             yield tokens[rows].flatten(1), states[rows]
 
-# %% ../../nbs/4_features/14_descriptions.ipynb #b608731a
+# %% ../../nbs/4_features/14_descriptions.ipynb #e6f483cf
 class PretrainedStates(Pretrained):
     "The states of a pretrained captioner, over the words of its own caption."
 
     depths: Annotated[list[Annotated[int, Field(ge=1, le=N_DEPTHS)]], Listed] = Field([5], min_length=1)
     "Which states, in fifths of the way through its language model."
-    over_words: Literal["max", "mean"] = "max"
-    "The paper takes each unit's maximum."
+    over_words: Literal["max", "mean"] = "mean"
+    "The paper takes each unit's maximum, which predicts a little worse from a transformer."
 
     def build(self) -> None:
         super().build()
