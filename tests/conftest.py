@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 COMMAND = str(Path(sys.executable).with_name("neural-encoding"))
 TINY = {"backbone": "test_convnext", "pretrained": False, "image_size": 64, "width": 16, "max_words": 12, "epochs": 2}
+TINY |= {"tune": True}  # and so not solved in closed form, which takes longer
 TINY_OPTIONS = [f"--set={key}={value}" for key, value in TINY.items()]
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ATTENTION', 'AttendedMaps']
 
-# %% ../../nbs/4_features/11_attended.ipynb #990eee82
+# %% ../../nbs/4_features/11_attended.ipynb #3c2b3982
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Any, Literal
@@ -16,11 +16,11 @@ from torch import Tensor
 from ..data.trials import Rows
 from .captioner import Captioner
 from ..nets.extraction import Tap
-from ..parts import Training
+from ..parts import Rate, Training
 from ..solvers.training import Losses
 from ..task import Stimuli
 
-# %% ../../nbs/4_features/11_attended.ipynb #d7d2a46d
+# %% ../../nbs/4_features/11_attended.ipynb #8731bef0
 ATTENTION = "<attention>"
 _COCO_SUPERCATEGORIES = (
     *("person", "vehicle", "outdoor", "animal", "accessory", "sports"),
@@ -37,6 +37,8 @@ class AttendedMaps(Captioner):
     "True adds the head that names each image's supercategory (section 5.2)."
     test_captions: Literal["own", "true"] = "own"
     "`true` scores the test images with attention from their first true caption, which `predict` never has."
+    warm_up_rate: Rate = 2e-3
+    "The learning rate at which the captioner first learns alone, until it can caption. 0 leaves that out."
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,7 +54,15 @@ class AttendedMaps(Captioner):
             if getattr(self, setting.name) not in (setting.default, getattr(training, setting.name)):
                 raise ValueError(f"This captioner is trained with the readout, so give {setting.name} to the readout")
         self.is_joint, self.layout["attends"] = training is not None, self.attention
+        self._training = training
         super().open(stimuli, training)
+
+    def learn(self, goes_on: bool = False) -> None:
+        super().learn(goes_on)
+        can_validate = any(len(pool.validation) for pool in self._taught())
+        if self._training and self.warm_up_rate and can_validate and not self.earlier:
+            speed = self.warm_up_rate / self._training.learning_rate
+            self.facts["warm_up_epochs"] = len(self._learn_alone(self._training, speed))
 
     def store(self, taps: Sequence[Tap], given: Any = None) -> None:
         super().store([*taps, self.last] if self.is_joint else taps)

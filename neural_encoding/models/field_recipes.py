@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['RESNET', 'FIELD_MODELS']
 
-# %% ../../nbs/4_models/45_field_recipes.ipynb #45ee46f8
+# %% ../../nbs/4_models/45_field_recipes.ipynb #20886c3b
 from typing import Any
 
 import numpy as np
-from pydantic import Field
 
 from ..features.attended import AttendedMaps
 from ..features.network import Network
@@ -17,58 +16,81 @@ from ..features.plain import Gabor, GNet
 from .settings import Parts, Recipe, make
 from ..parts import Names, Part
 from ..readouts.atten_rf import AttenRF
+from ..readouts.field_ridge import FieldRidge
 from ..readouts.flexible import FlexibleFields
 from ..readouts.gaussian import GaussianFields
 from ..readouts.regression import LayerRidge
+from ..readouts.solved_atten_rf import SolvedAttenRF
+from ..readouts.solved_flexible import SolvedFlexibleFields
 
-# %% ../../nbs/4_models/45_field_recipes.ipynb #c990999b
-class _Variant(Part):
+# %% ../../nbs/4_models/45_field_recipes.ipynb #49f3e650
+class _Solving(Part):
+    closed_form: bool | None = None
+    "Solve the weights exactly, on every stage. By default it does so unless the backbone is tuned."
+
+
+def _is_solved(values: dict[str, Any]) -> bool:
+    return not values["tune"] if values["closed_form"] is None else values["closed_form"]
+
+
+def _flexible(values: dict[str, Any]) -> Parts:
+    layers = values["layers"] or (["last"] if values["tune"] else None)
+    readout = SolvedFlexibleFields if _is_solved(values) else FlexibleFields
+    return {"features": make(Network, values, layers=layers)}, make(readout, values)
+
+# %% ../../nbs/4_models/45_field_recipes.ipynb #0a0b1cd7
+class _Variant(_Solving):
     receptive_field: bool = True
     "False: the captioner is trained alone, and ridge regression reads its encoder's mean maps (w/o RF)."
-    earlier_layers: Names = Field([])
-    "Frozen layers that the readout sees beside the last one, such as `layer2,layer3`, or `all` stages."
+    earlier_layers: Names | None = None
+    "Frozen layers to read beside the last, such as `layer2,layer3` or `all` stages. By default all in closed form."
 
 
 def _atten_rf(values: dict[str, Any]) -> Parts:
-    earlier = ["stages"] if values["earlier_layers"] == ["all"] else values["earlier_layers"]
-    spaces = {"features": make(AttendedMaps, values, layers=[*earlier, "last"])}
+    is_solved = _is_solved(values)
+    earlier = ["all"] * is_solved if values["earlier_layers"] is None else values["earlier_layers"]
+    spaces = {"features": make(AttendedMaps, values, layers=[*(["stages"] if earlier == ["all"] else earlier), "last"])}
     if values["receptive_field"]:
-        return spaces, make(AttenRF, values, atten_rf=values["atten_rf"] and values["attention"])
-    if earlier or values["multitask"]:
-        raise ValueError("multitask and earlier_layers need receptive_field")
-    return spaces, LayerRidge(reduce="mean")
+        attends = values["atten_rf"] and values["attention"]
+        return spaces, make(SolvedAttenRF if is_solved else AttenRF, values, atten_rf=attends)
+    if values["multitask"]:
+        raise ValueError("multitask needs receptive_field")
+    return spaces, FieldRidge(grid=1) if is_solved else LayerRidge(reduce="mean")
 
-# %% ../../nbs/4_models/45_field_recipes.ipynb #1bc39d20
+# %% ../../nbs/4_models/45_field_recipes.ipynb #0a2bb230
 RESNET: dict[str, Any] = {"backbone": "resnet101.tv_in1k", "image_size": 256, "tune": True}
+_FROZEN, _PAPERS = RESNET | {"image_size": None, "tune": False}, {"image_size": 256, "tune": True}
 _ALEXNET = {"backbone": "alexnet", "tune": False}
 _RATES: dict[str, Any] = {"batch_size": 128, "field_learning_rate": 1e-3, "backbone_learning_rate": 1e-3}
 _FLEXIBLE, _GAUSSIAN = _RATES | {"standardise": False}, {"paper": {"floor": 0, "shortlist": None}}
-_MULTILAYER = {"earlier_layers": ["all"], "tune": False, "image_size": 128, "grid": 8, "penalty": 3}
+_MULTILAYER = {"earlier_layers": ["all"], "closed_form": False, "image_size": 128, "grid": 8, "penalty": 3}
 
 FIELD_MODELS = {
     "atten-rf": Recipe(
         "Receptive fields under the attention of a captioner, trained together (Yin et al. 2025).",
         (AttendedMaps, AttenRF, _Variant),
-        RESNET,
+        _FROZEN | {"width": 256},
         fixed={"layers": None},
         presets={
-            "paper": _RATES | {"stop_on": "joint"},
+            "paper": _PAPERS | _RATES | {"stop_on": "joint", "warm_up_rate": 0, "width": 512, "closed_form": False},
             "multilayer": _MULTILAYER | {"learning_rate": 2e-4, "field_learning_rate": 0.2},
         },
         build=_atten_rf,
     ),
     "resnet-fpf": Recipe(
-        "Flexible pooling fields on a backbone's last stage, which is tuned.",
-        (Network, FlexibleFields),
-        RESNET | {"layers": ["last"]},
-        presets={"paper": _FLEXIBLE},
+        "Flexible pooling fields on a backbone: Atten-RF without its captioner.",
+        (Network, FlexibleFields, _Solving),
+        _FROZEN,
+        presets={"paper": _PAPERS | _FLEXIBLE | {"closed_form": False, "layers": ["last"]}},
+        build=_flexible,
     ),
     "alexnet-fpf": Recipe(
         "Flexible pooling fields on a frozen AlexNet. The paper's script leaves g out.",
-        (Network, FlexibleFields),
+        (Network, FlexibleFields, _Solving),
         {"image_size": 227, "compress": False},
         fixed=_ALEXNET,
-        presets={"paper": _FLEXIBLE | {"batch_size": 64, "epochs": 11}},
+        presets={"paper": _FLEXIBLE | {"batch_size": 64, "epochs": 11, "closed_form": False}},
+        build=_flexible,
     ),
     "gnet-fpf": Recipe(
         "Flexible pooling fields on a GNet that is trained with them.",

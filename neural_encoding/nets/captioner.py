@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['Reading', 'Captioner', 'Decoder']
 
-# %% ../../nbs/2_nets/25_captioner.ipynb #c36248ba
+# %% ../../nbs/2_nets/25_captioner.ipynb #273980b2
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .grid import Sides, pooling_matrix
+from .linear import channel_gain
 from .unrolled import PerImage, Scores, shared
 
 # %% ../../nbs/2_nets/25_captioner.ipynb #c4
@@ -40,7 +41,12 @@ def _reading(steps: list[tuple[Tensor, Tensor, Tensor, Tensor]]) -> Reading:
     order = by_step.image.argsort(stable=True)
     return Reading(*(values[order] for values in by_step))
 
-# %% ../../nbs/2_nets/25_captioner.ipynb #da5502b9
+# %% ../../nbs/2_nets/25_captioner.ipynb #a4797df3
+def _expect_standard(net: Any, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    if f"{prefix}standard" in weights:
+        net.standard = net.pooling.new_empty(weights[f"{prefix}standard"].shape)
+
+
 class Captioner(nn.Module):
     """Captions `(n_images, n_positions, n_channels)` maps of this `side`, attending on `grid` x `grid` positions.
 
@@ -48,6 +54,7 @@ class Captioner(nn.Module):
     """
 
     pooling: Tensor
+    standard: Tensor | None  # a shift and a scale for each channel of the maps
 
     def __init__(
         self, n_channels: int, side: Sides, n_words: int, width: int = 512, grid: int = 14, attend: bool = True
@@ -65,6 +72,14 @@ class Captioner(nn.Module):
         self.lstm = nn.LSTMCell(width + n_channels, width)
         self.dropout, self.output = nn.Dropout(0.5), nn.Linear(width, n_words)
         nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
+        self.register_buffer("standard", None)
+        self.register_load_state_dict_pre_hook(_expect_standard)
+
+    def standardise(self, maps: Tensor) -> None:
+        "From now on, centre and scale each channel as it needs to be in `maps`. Inputs of one sign saturate the LSTM."
+        sd, mean = torch.std_mean(maps.float(), dim=(0, 1))
+        scale = channel_gain(sd) * (256 / max(256, len(sd))) ** 0.5
+        self.standard = torch.stack([-mean * scale, scale])
 
     def forward(self, maps: Tensor, captions: Sequence[Sequence[int]]) -> Reading:
         "Read given captions, each ending in `<end>` (teacher forcing). Products run in the type of `maps`."
@@ -114,12 +129,14 @@ class Captioner(nn.Module):
 def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return nn.functional.linear(inputs, layer.weight.to(inputs.dtype), layer.bias.to(inputs.dtype))
 
-# %% ../../nbs/2_nets/25_captioner.ipynb #c7
+# %% ../../nbs/2_nets/25_captioner.ipynb #eda1ff28
 class Decoder:
     "The state of a batch of captions, between two words."
 
     def __init__(self, net: Captioner, maps: Tensor) -> None:
         self.net, self.width, dtype = net, net.lstm.hidden_size, maps.dtype
+        if net.standard is not None:
+            maps = torch.addcmul(net.standard[0].to(dtype), maps, net.standard[1].to(dtype))
         gain, self.signs = net.score.weight[0].abs(), net.score.weight[0].detach().sign()
         from_h = [-gain[:, None] * net.query.weight, net.gate.weight, net.lstm.weight_hh]
         self.from_h = shared(torch.cat([weight.to(dtype) for weight in from_h]).T)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['grouped_bars', 'wide', 'plot_scores', 'plot_voxel_scores', 'plot_differences', 'plot_history']
 
-# %% ../../nbs/6_plots/62_scores.ipynb #c2
+# %% ../../nbs/6_plots/62_scores.ipynb #0537cd33
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ..metrics import kept_epoch
 from .style import COLOURS, LABELS, label_categories, legend, new_figure, palette, plain
 
 # %% ../../nbs/6_plots/62_scores.ipynb #c4
@@ -91,7 +92,7 @@ def plot_differences(
     legend(figure, ax)
     return figure
 
-# %% ../../nbs/6_plots/62_scores.ipynb #c11
+# %% ../../nbs/6_plots/62_scores.ipynb #3019b2cc
 _VALIDATION = {"val_mse": "MSE", "val_pcc": "Pearson r", "val_top5_teacher_forced": "top-5 accuracy (teacher-forced)"}
 
 
@@ -109,7 +110,7 @@ def plot_history(history: pd.DataFrame, title: str = "Training", simulated: bool
         ax.plot(history.epoch, history[name], ".-", color=COLOURS[0])
         ax.set_title(f"validation\n{_VALIDATION[name]}", size=10)
     for ax in figure.axes:
-        ax.axvline(history.epoch[history.val_loss.idxmin()], color="0.7", linestyle=":")
+        ax.axvline(kept_epoch(history), color="0.7", linestyle=":")
         ax.set_xlabel("epoch (dotted: kept)")
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     return figure

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EPOCHS', 'Job', 'Needs', 'in_turn', 'readout_needs']
 
-# %% ../../nbs/4_readouts/30_needs.ipynb #99db9bea
+# %% ../../nbs/4_readouts/30_needs.ipynb #6ac00e3f
 from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
@@ -18,6 +18,8 @@ from .gaussian import GaussianFields
 from .linear import Reducing
 from .readout import Features, Readout, shape_of
 from .regression import LayerRidge
+from .solved_atten_rf import Doubled, SolvedAttenRF
+from .solved_flexible import SolvedFlexibleFields
 from .trained import Trained
 from ..solvers.banded_ridge import candidate_mixes
 from ..solvers.field_ridge import SCREEN_FEATURES, SCREEN_IMAGES
@@ -116,7 +118,7 @@ def _banded(readout: Banded, features: Features, job: Job) -> Needs:
     shared = 4 * n_mixes * n * rank * bool(job.width)
     return in_turn([*making, Needs(operations, memory, disk=shared + results.run), results])
 
-# %% ../../nbs/4_readouts/30_needs.ipynb #bf8554b8
+# %% ../../nbs/4_readouts/30_needs.ipynb #125ee129
 def _field_ridge(readout: FieldRidge, features: Features, job: Job) -> Needs:
     n, shared = job.n_images, 0
     vectors = list(filter(features.is_vector, readout.taps))
@@ -142,9 +144,9 @@ def _field_ridge(readout: FieldRidge, features: Features, job: Job) -> Needs:
     return in_turn([*steps, Needs(disk=shared + 2 * n * job.n_voxels * job.is_member)])
 
 
-def _trained(readout: Trained, features: Features, job: Job) -> Needs:
+def _trained(readout: Trained, taps: list[Tap], features: Features, job: Job) -> Needs:
     shapes, batch = (
-        [shape_of(tap, features) for tap in readout.taps if tap._replace(grid=None) in features.shapes],
+        [shape_of(tap, features) for tap in taps if tap._replace(grid=None) in features.shapes],
         readout.batch_size_for(job.n_images),
     )
     side = readout.layout.get("grid")
@@ -167,8 +169,14 @@ def readout_needs(readout: Readout, features: Features, job: Job) -> Needs:
             return _banded(readout, features, job)
         case Reducing():
             return _regression(readout, features, job)
+        case SolvedAttenRF():
+            training = _trained(readout, readout.taps[readout.layout["n_plain"] :], features, job)._replace(run=0)
+            return in_turn([training, _field_ridge(readout.solved, Doubled(features, {}), job._replace(width=0))])
+        case SolvedFlexibleFields():
+            solving = _field_ridge(readout.solved, features, job._replace(width=0, is_member=True))
+            return in_turn([solving, _trained(readout, readout.taps, features, job)])
         case Trained():
-            return _trained(readout, features, job)
+            return _trained(readout, readout.taps, features, job)
         case GaussianFields():
             channels = sum(shape_of(tap, features)[2] for tap in readout.taps)
             memory = min(2**30, 4 * 875 * job.n_images * channels) + _solve(channels, job._replace(width=0)).memory

@@ -65,12 +65,12 @@ def _require_finite(values: dict[str, float]) -> None:
         if not math.isfinite(value):
             raise FloatingPointError(f"Training diverged: {name} is {value}. Try a lower learning_rate")
 
-# %% ../../nbs/3_solvers/30_training.ipynb #c7
+# %% ../../nbs/3_solvers/30_training.ipynb #c47f36c8
 def _setbacks(history: History) -> tuple[int, int]:
     "How many epochs brought no new best: in all, and since the best."
-    losses = np.array([row["val_loss"] for row in history])
-    if not history:
+    if not (sound := [number for number, row in enumerate(history) if not row.get("degenerate")]):
         return 0, 0
+    losses = np.array([np.inf if row.get("degenerate") else row["val_loss"] for row in history[sound[0] :]])
     return int((losses[1:] >= np.minimum.accumulate(losses)[:-1]).sum()), len(losses) - 1 - int(losses.argmin())
 
 
