@@ -19,6 +19,7 @@ from neural_encoding.papers.controls import (
     advantages,
     attention_control,
     meaning_control,
+    meaning_fits,
     seeded_fits,
     with_shuffled_captions,
 )
@@ -44,8 +45,9 @@ def attention(**settings: Any) -> dict[str, Any]:
 
 
 def meaning() -> dict[str, Any]:
-    data, settings = meaning_control(), CAPTIONER | {"image_size": 96, "tune": False}
-    return {name: seeded_fits(data, name, SEEDS, **settings) for name in ("icfvem", "cnn-romp")}
+    settings = CAPTIONER | {"image_size": 96, "tune": False, "width": 128, "grid": 3}
+    fits = [meaning_fits(meaning_control(), 3000, seed, **settings) for seed in SEEDS]
+    return {name: [one[name] for one in fits] for name in fits[0]}
 
 
 def main(what: str, out: Annotated[Path, typer.Option()], data: str = "", run: list[str] | None = None) -> None:

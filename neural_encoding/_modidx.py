@@ -2237,6 +2237,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'neural_encoding/papers/controls.py'),
                                                  'neural_encoding.papers.controls.meaning_control': ( '8_papers/controls.html#meaning_control',
                                                                                                       'neural_encoding/papers/controls.py'),
+                                                 'neural_encoding.papers.controls.meaning_fits': ( '8_papers/controls.html#meaning_fits',
+                                                                                                   'neural_encoding/papers/controls.py'),
                                                  'neural_encoding.papers.controls.seeded_fits': ( '8_papers/controls.html#seeded_fits',
                                                                                                   'neural_encoding/papers/controls.py'),
                                                  'neural_encoding.papers.controls.with_shuffled_captions': ( '8_papers/controls.html#with_shuffled_captions',
