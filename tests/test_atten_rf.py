@@ -41,7 +41,7 @@ def test_changed_outside_captions_are_another_fit(small, tmp_path):
 
 
 def test_only_the_last_stage_leaves_its_pretrained_weights(small):
-    model = ne.fit(small, **TINY | {"backbone": "resnet18.a1_in1k", "pretrained": True})
+    model = ne.fit(small, **TINY | {"backbone": "resnet18.a1_in1k", "pretrained": True}, warm_up_rate=0)
     tuned = model.captioner.network.net.state_dict()
     for name, pretrained in Backbone("resnet18.a1_in1k", True, 64).net.state_dict().items():
         is_trained = name.startswith("layer4") and name.endswith(("weight", "bias"))
@@ -52,7 +52,7 @@ def test_only_the_last_stage_leaves_its_pretrained_weights(small):
 def test_validation_uses_own_captions_and_the_best_epoch_is_kept(small):
     from neural_encoding.data.trials import choose_tenth
 
-    model = ne.fit(small, **TINY | {"epochs": 30, "patience": 2, "learning_rate": 0.03})
+    model = ne.fit(small, **TINY | {"epochs": 30, "patience": 2, "learning_rate": 0.03, "warm_up_rate": 0})
     history = model.run.history
     assert history.val_loss.idxmin() == len(history) - 3
     rows = small.train[choose_tenth(small.stimuli.image[small.train], "validation")]
@@ -74,18 +74,21 @@ def test_the_papers_preset(small):
         ({"attention": False}, False),
         ({"atten_rf": False}, False),
         ({"receptive_field": False}, False),
-        ({"channel_attention": False, "tune": False}, True),
+        ({"channel_attention": False, "tune": False, "closed_form": False}, True),
         ({"multitask": True}, True),
+        ({"tune": False, "earlier_layers": "stages.2"}, True),
+        ({"tune": False, "earlier_layers": "stages.2", "atten_rf": False}, False),
+        ({"tune": False, "receptive_field": False}, False),
         ({"earlier_layers": "stages.0,stages.2"}, True),
     ],
 )
 def test_variants_cut_what_they_name_and_reload(small, tmp_path, switch, captioner_matters):
-    model = ne.fit(small, **TINY | {"epochs": 1}, **switch, out=tmp_path)
+    model = ne.fit(small, **TINY | {"epochs": 1} | switch, out=tmp_path)
     loaded, images = ne.load_model(tmp_path), small.images[small.test]
     np.testing.assert_allclose(before := loaded.predict(images), model.run.predictions, atol=1e-5)
     assert ("category_loss" in model.run.history) == ("multitask" in switch)
     has_equation_3 = any("channel_attention" in name for name in model.readout.net.state_dict())
-    assert has_equation_3 == (not switch.keys() & {"channel_attention", "receptive_field"})
+    assert has_equation_3 == (not switch.keys() & {"channel_attention", "receptive_field", "tune"})
     assert (np.ptp(model.attention(images)[0].maps) == 0) == ("attention" in switch)
     loaded.captioner.net.captioner.score.weight.mul_(-50)
     assert np.array_equal(loaded.predict(images), before) != captioner_matters
@@ -114,7 +117,19 @@ def test_a_stack_resumes_its_trained_members(small, tmp_path, monkeypatch, caplo
 @pytest.mark.parametrize("variant", [{"grid": 6}, {"atten_rf": False}, {"grid": 2, "field_learning_rate": 0.2}])
 def test_no_field_dies(variant):
     data = ne.simulate(900, 8, image_size=64, n_test=200, noise=2.5, seed=5)
-    small = {"backbone": "resnet18.a1_in1k", "image_size": 64, "width": 16, "max_words": 3, "tune": False}
-    model = ne.fit(data, "atten-rf", **small, epochs=4, **variant)
+    small = {"backbone": "resnet18.a1_in1k", "image_size": 64, "width": 16, "max_words": 3, "warm_up_rate": 0}
+    model = ne.fit(data, "atten-rf", **small, closed_form=False, epochs=4, **variant)
     assert model.run.predictions.std(axis=0).min() > 0.05
     assert model.run.scores.pcc.mean() > 0.2
+
+
+def test_a_tuned_backbone_is_not_solved_in_closed_form(small):
+    with pytest.raises(ValueError, match="closed_form needs tune=false"):
+        ne.fit(small, **TINY, closed_form=True)
+
+
+def test_a_captioner_does_not_stop_while_it_says_the_same_of_every_image(small, caplog):
+    """At a rate too low to learn anything, the loss stalls at once."""
+    stalled = ne.fit(small, "captioner", **TINY | {"epochs": 4, "tune": False}, patience=1, learning_rate=1e-12)
+    assert [row["degenerate"] for row in stalled.history] == [1] * 4
+    assert "still repeats itself" in caplog.text

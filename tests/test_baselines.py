@@ -64,7 +64,8 @@ def test_shortlisted_voxels_get_the_fits_of_their_own_fields():
 
 def test_flexible_fields_are_rarely_lost(planted):
     """From random readout weights, most seeds lose a voxel. From zero, one of these 60 still finds a wrong place."""
-    fits = [ne.fit(planted, "resnet-fpf", pretrained=False, seed=seed, **SETTINGS["resnet-fpf"]) for seed in range(6)]
+    settings = SETTINGS["resnet-fpf"] | {"pretrained": False, "tune": True}
+    fits = [ne.fit(planted, "resnet-fpf", seed=seed, **settings) for seed in range(6)]
     assert sum((fit.run.scores.pcc < 0.6).sum() for fit in fits) <= 2
 
 

@@ -59,7 +59,8 @@ READOUTS = {
     "flexible": ne.FlexibleFields(epochs=1),
     "atten-rf": ne.AttenRF(epochs=1),
 }
-QUICK = {"gabor-fwrf": {"frequencies": 3, "top_frequency": 8}, "cnn-romp": {"layers": "stages.0,stages.3"}}
+QUICK = {"atten-rf": {"tune": False, "earlier_layers": "stages.1"}, "resnet-fpf": {"tune": False}}
+QUICK |= {"gabor-fwrf": {"frequencies": 3, "top_frequency": 8}, "cnn-romp": {"layers": "stages.0,stages.3"}}
 
 
 def refusal(space, readout):
