@@ -39,7 +39,7 @@ def attention(**settings: Any) -> dict[str, Any]:
     runs["resnet-fpf"] = seeded_fits(data, "resnet-fpf", SEEDS, **NETWORK, **settings, **layers)
     if not settings:
         runs["shuffled captions"] = seeded_fits(
-            with_shuffled_captions(data), "atten-rf", SEEDS, **CAPTIONER, patience=3, epochs=15
+            with_shuffled_captions(data), "atten-rf", SEEDS, **CAPTIONER, epochs=15, joint_epochs=15
         )
     return runs
 

@@ -20,7 +20,7 @@ from .plots.style import save_figure
 from .progress import say
 from .report.writing import require_free_page, write_report
 
-# %% ../nbs/7_interfaces/78_demo.ipynb #9172cca7
+# %% ../nbs/7_interfaces/78_demo.ipynb #3093df89
 def run_demo(out: PathLike = "demo", device: str | None = None, overwrite: bool = False) -> Model:
     "Write `data.h5`, `run/`, two pictures and `index.html` into `out`. A second call reuses the fit."
     out, data = Path(out), simulate(1000)
@@ -29,7 +29,8 @@ def run_demo(out: PathLike = "demo", device: str | None = None, overwrite: bool 
             require_free(out / name, overwrite)
     require_free_page(out, overwrite)
     say(str(data))
-    settings = {"backbone": "resnet18.a1_in1k", "tune": False, "width": 128, "epochs": 12, "learning_rate": 2e-3}
+    settings = {"backbone": "resnet18.a1_in1k", "image_size": 256, "width": 128, "epochs": 12, "learning_rate": 2e-3}
+    settings |= {"closed_form": False, "warm_up_rate": 0}  # the paper's readout, whose free fields are shown
     model = create_model("atten-rf", settings, device).fit(data, out / "run", overwrite)
     data.save(out / "data.h5", overwrite=True)
     images, fields = list(data.images[data.test[:4]]), model.receptive_fields()

@@ -38,7 +38,7 @@ def _flexible(values: dict[str, Any]) -> Parts:
     readout = SolvedFlexibleFields if _is_solved(values) else FlexibleFields
     return {"features": make(Network, values, layers=layers)}, make(readout, values)
 
-# %% ../../nbs/4_models/45_field_recipes.ipynb #0a0b1cd7
+# %% ../../nbs/4_models/45_field_recipes.ipynb #f5ac05ac
 class _Variant(_Solving):
     receptive_field: bool = True
     "False: the captioner is trained alone, and ridge regression reads its encoder's mean maps (w/o RF)."
@@ -50,6 +50,8 @@ def _atten_rf(values: dict[str, Any]) -> Parts:
     is_solved = _is_solved(values)
     earlier = ["all"] * is_solved if values["earlier_layers"] is None else values["earlier_layers"]
     spaces = {"features": make(AttendedMaps, values, layers=[*(["stages"] if earlier == ["all"] else earlier), "last"])}
+    if values["joint_epochs"] != SolvedAttenRF().joint_epochs and not (is_solved and values["receptive_field"]):
+        raise ValueError("joint_epochs has no effect without closed_form and receptive_field")
     if values["receptive_field"]:
         attends = values["atten_rf"] and values["attention"]
         return spaces, make(SolvedAttenRF if is_solved else AttenRF, values, atten_rf=attends)
@@ -57,7 +59,7 @@ def _atten_rf(values: dict[str, Any]) -> Parts:
         raise ValueError("multitask needs receptive_field")
     return spaces, FieldRidge(grid=1) if is_solved else LayerRidge(reduce="mean")
 
-# %% ../../nbs/4_models/45_field_recipes.ipynb #0a2bb230
+# %% ../../nbs/4_models/45_field_recipes.ipynb #2e7b2bec
 RESNET: dict[str, Any] = {"backbone": "resnet101.tv_in1k", "image_size": 256, "tune": True}
 _FROZEN, _PAPERS = RESNET | {"image_size": None, "tune": False}, {"image_size": 256, "tune": True}
 _ALEXNET = {"backbone": "alexnet", "tune": False}
@@ -68,7 +70,7 @@ _MULTILAYER = {"earlier_layers": ["all"], "closed_form": False, "image_size": 12
 FIELD_MODELS = {
     "atten-rf": Recipe(
         "Receptive fields under the attention of a captioner, trained together (Yin et al. 2025).",
-        (AttendedMaps, AttenRF, _Variant),
+        (AttendedMaps, SolvedAttenRF, _Variant),
         _FROZEN | {"width": 256},
         fixed={"layers": None},
         presets={

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['AttenRFHead']
 
-# %% ../../nbs/2_nets/30_atten_rf.ipynb #82f1ba59
+# %% ../../nbs/2_nets/30_atten_rf.ipynb #7f7564cd
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from .grid import Shape, field_penalty, pooling_matrix
+from .grid import Shape, field_penalty, pooled, pooling_matrix
 from .linear import signed_root
 from .readout import FieldReadout
 
-# %% ../../nbs/2_nets/30_atten_rf.ipynb #89903e6f
+# %% ../../nbs/2_nets/30_atten_rf.ipynb #bc15bad6
 class AttenRFHead(nn.Module):
     "Predicts `n_voxels` responses from `(n_images, *shape)` maps, and attention of `grid` x `grid` or none."
 
@@ -44,11 +44,10 @@ class AttenRFHead(nn.Module):
     def attention_of(self, maps: Tensor, attention: Tensor | None) -> Tensor:
         "α' as `(n_images, n_positions)`; uniform where there is none."
         n_positions = self.grid**2
-        return (
-            self.pooling.new_full((len(maps), n_positions), 1 / n_positions)
-            if attention is None
-            else attention.flatten(1)
-        )
+        if attention is None:
+            return self.pooling.new_full((len(maps), n_positions), 1 / n_positions)
+        finer = attention[0].numel() / n_positions
+        return (pooled(attention, self.grid) * finer if finer > 1 else attention).flatten(1)
 
     def forward(self, maps: Tensor, attention: Tensor | None = None, earlier: Sequence[Tensor] = ()) -> Tensor:
         scaled, pooling = self._scaled(maps, earlier)

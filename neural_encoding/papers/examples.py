@@ -48,23 +48,25 @@ def bold5000_like(subject: int = 1) -> Dataset:
     data.voxels["roi_group"] = data.voxels.roi.str[0] + np.where(data.voxels.roi.str.endswith("Vis"), "L", "H")
     return data
 
-# %% ../../nbs/8_papers/51_examples.ipynb #85674fe6
+# %% ../../nbs/8_papers/51_examples.ipynb #313836a1
 _TRAINING = {"epochs": 6, "batch_size": 24, "learning_rate": 4e-3}
 _RESNET = _TRAINING | {"backbone": "resnet18.a1_in1k", "image_size": 96, "tune": False}
 _CAPTIONER = _RESNET | {"width": 64, "grid": 6, "max_words": 11}
+_TRAINED = {"closed_form": False}  # the paper's figures are of its own readouts
+_JOINT = _CAPTIONER | _TRAINED | {"warm_up_rate": 0}
 _RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "gabor-fwrf": ("gabor-fwrf", {"image_size": 48, "orientations": 4, "frequencies": 3, "top_frequency": 12}),
     "alexnet-gpf": ("alexnet-gpf", {"image_size": 64, "pretrained": False, "shortlist": 4}),
     "gnet-fpf": ("gnet-fpf", _TRAINING | {"image_size": 32, "epochs": 3}),
-    "alexnet-fpf": ("alexnet-fpf", _TRAINING | {"image_size": 64, "pretrained": False}),
-    "resnet-fpf": ("resnet-fpf", _RESNET),
+    "alexnet-fpf": ("alexnet-fpf", _TRAINING | _TRAINED | {"image_size": 64, "pretrained": False}),
+    "resnet-fpf": ("resnet-fpf", _RESNET | _TRAINED | {"layers": "last"}),
     "tuned resnet-fpf": ("resnet-fpf", _RESNET | {"tune": True, "epochs": 2}),
-    "atten-rf": ("atten-rf", _CAPTIONER),
-    "tuned": ("atten-rf", _CAPTIONER | {"tune": True}),
-    "no-attention": ("atten-rf", _CAPTIONER | {"attention": False}),
-    "no-rf": ("atten-rf", _CAPTIONER | {"receptive_field": False}),
-    "no-atten-rf": ("atten-rf", _CAPTIONER | {"atten_rf": False}),
-    "multitask": ("atten-rf", _CAPTIONER | {"multitask": True}),
+    "atten-rf": ("atten-rf", _JOINT),
+    "tuned": ("atten-rf", _JOINT | {"tune": True}),
+    "no-attention": ("atten-rf", _JOINT | {"attention": False}),
+    "no-rf": ("atten-rf", _JOINT | {"receptive_field": False}),
+    "no-atten-rf": ("atten-rf", _JOINT | {"atten_rf": False}),
+    "multitask": ("atten-rf", _JOINT | {"multitask": True}),
     "icfvem": ("icfvem", _CAPTIONER | {"epochs": 14, "width": 128, "grid": 3, "sparsities": [4, 16]}),
     "cnn-romp": ("cnn-romp", _CAPTIONER | {"sparsities": [2, 8], "max_features": 512}),
 }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Fit', 'open_fit', 'study_runs', 'cached_fit', 'shuffled_control']
 
-# %% ../../nbs/8_papers/50_fits.ipynb #40190d42
+# %% ../../nbs/8_papers/50_fits.ipynb #bd43042c
 import os
 import shutil
 from contextlib import suppress
@@ -21,6 +21,7 @@ from ..data.dataset import Dataset
 from ..data.folder import open_dataset
 from ..data.formats.tables import read_written_table
 from ..files import PathLike, digest, locked
+from ..metrics import kept_epoch
 from ..models.model import Model
 from ..models.recipes import recipe_of
 from ..models.registry import create_model
@@ -62,7 +63,7 @@ def study_runs(study: PathLike, model: str, subject: str | None = None, roi: str
     fits = fits[fits.seed == fits.seed.iloc[0]]
     return {Path(study, folder): Path(dataset) for folder, dataset in zip(fits.folder, fits.dataset)}
 
-# %% ../../nbs/8_papers/50_fits.ipynb #fc3dfe34
+# %% ../../nbs/8_papers/50_fits.ipynb #7f3aa63b
 def cached_fit(data: Dataset, model: str, **settings: Any) -> Model:
     "Like `fit`, but made only once."
     unfitted, data = create_model(model, settings), replace(data, images=data.images.digested())
@@ -86,8 +87,8 @@ def shuffled_control(real: Fit, seed: int = 0) -> Fit:
     "The same fit again, with the responses dealt at random among the training images."
     known, history = recipe_of(real.model.name).settings_type.model_fields, real.model.run.history
     settings = {key: value for key, value in real.model.run.config["settings"].items() if key in known}
-    if history is not None and "stop_on" in settings:
-        kept = int(history.epoch[history.val_loss.idxmin()])
+    if history is not None and "stop_on" in settings and not settings.get("warm_up_rate"):
+        kept = kept_epoch(history)
         settings = settings | {"epochs": kept, "patience": kept, "stop_on": "joint"}
     responses, train = real.data.responses.copy(), real.data.train
     responses[train] = responses[np.random.default_rng(seed).permutation(train)]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['under_attention', 'Doubled', 'SolvedAttenRF']
 
-# %% ../../nbs/4_readouts/28_solved_atten_rf.ipynb #115a9918
+# %% ../../nbs/4_readouts/28_solved_atten_rf.ipynb #8f81972c
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, ClassVar
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..data.trials import Rows
 from ..nets.atten_rf import AttenRFHead
 from ..nets.extraction import Tap
+from ..parts import Count
 from .atten_rf import AttenRF
 from .field_ridge import FieldRidge
 from .readout import Features, require_frozen
@@ -54,11 +55,14 @@ class Doubled:
             for tap, maps in zip(taps, plain)
         ]
 
-# %% ../../nbs/4_readouts/28_solved_atten_rf.ipynb #b4631952
+# %% ../../nbs/4_readouts/28_solved_atten_rf.ipynb #1034352c
 class SolvedAttenRF(AttenRF):
     "Trains Atten-RF for its attention, then solves field ridge on every layer, with that attention and without."
 
     name: ClassVar[str] = "solved-atten-rf"
+
+    joint_epochs: Count = 4
+    "In closed form: at most this many epochs of captioner and voxels together, which only adjust the attention."
 
     def choose(self, features: Features, n_images: int) -> list[Tap]:
         require_frozen(features)
@@ -67,13 +71,18 @@ class SolvedAttenRF(AttenRF):
         plain = self.solved.choose(features, n_images)
         under = [tap for tap in plain if attention and tap.space == attention.space and not features.is_vector(tap)]
         self.solved.device, self.solved.taps = self.device, [*plain, *map(_attended, under)]
-        self.layout["n_plain"] = len(plain)
+        side = min(
+            self.layout["grid"], max(features.shapes[main][:2])
+        )  # a finer grid would show the fields nothing new
+        self.layout |= {"n_plain": len(plain), "drawn": self.layout["grid"], "grid": side}
         return [*plain, main, *looks]
 
     def fit(self, features: Features, targets: Targets) -> None:
         plain, trained = self.taps[: self.layout["n_plain"]], self.taps[self.layout["n_plain"] :]
         self.taps, looks = trained, trained[1:]
+        epochs, self.epochs = self.epochs, min(self.epochs, self.joint_epochs)
         super().fit(features, targets)
+        self.epochs = epochs
         with torch.no_grad():
             found = (zip(rows, *features.read(rows, looks)) for rows in batches_of(targets.train) if looks)
             self.solved.fit(Doubled(features, dict(chain.from_iterable(found))), targets)
@@ -97,4 +106,4 @@ class SolvedAttenRF(AttenRF):
 
     def fields(self, features: Features) -> Tensor:
         "How large each voxel's weights are at each position, before attention."
-        return nn.functional.adaptive_avg_pool2d(self.solved.fields(Doubled(features, {})), self.layout["grid"])
+        return nn.functional.adaptive_avg_pool2d(self.solved.fields(Doubled(features, {})), self.layout["drawn"])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Box', 'plot_diagram', 'plot_atten_rf', 'plot_backbone', 'plot_losses', 'plot_icfvem', 'plot_caption_features']
 
-# %% ../../../nbs/8_papers/75_diagrams.ipynb #c2
+# %% ../../../nbs/8_papers/75_diagrams.ipynb #635bcc1a
 import textwrap
 from collections.abc import Mapping
 from itertools import pairwise
@@ -18,6 +18,7 @@ from matplotlib.patches import FancyArrowPatch, Rectangle
 from numpy.typing import NDArray
 
 from ...data.images import Pixels
+from ...metrics import kept_epoch
 from ...plots.style import new_figure, plain
 
 # %% ../../../nbs/8_papers/75_diagrams.ipynb #c4
@@ -54,7 +55,7 @@ def plot_diagram(boxes: Mapping[str, Box], paths: list[str], title: str, simulat
     ax.set_axis_off()
     return figure
 
-# %% ../../../nbs/8_papers/75_diagrams.ipynb #26fef4f6
+# %% ../../../nbs/8_papers/75_diagrams.ipynb #9f3e03db
 def plot_atten_rf(model: Any, image: Pixels) -> Figure:
     "The path of one image through an `atten-rf`, with the field of its best predicted voxel."
     [(words, maps)], voxel = model.attention(image), model.run.scores.pcc.idxmax()
@@ -95,7 +96,7 @@ def plot_backbone(model: Any) -> Figure:
 
 def plot_losses(history: pd.DataFrame, simulated: bool = False) -> Figure:
     "The three losses of an `atten-rf`, with their training values in the epoch that was kept."
-    kept = history.loc[history.val_loss.idxmin()]
+    kept = history[history.epoch == kept_epoch(history)].iloc[0]
     parts = {
         "caption_loss": ("word scores", "true caption", "captioning\n(eq. 9)"),
         "voxel_loss": ("predicted responses", "measured responses", "activity\n(eq. 10)"),
