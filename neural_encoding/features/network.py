@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['layers_of', 'Network']
 
-# %% ../../nbs/4_features/04_network.ipynb #1ae32e9c
+# %% ../../nbs/4_features/04_network.ipynb #f06e3025
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Annotated, Any
 
 import numpy as np
@@ -29,27 +30,30 @@ from ..parts import Names, Training
 from ..progress import warn
 from ..task import Stimuli
 
-# %% ../../nbs/4_features/04_network.ipynb #1b81f3a5
+# %% ../../nbs/4_features/04_network.ipynb #61f0f5ae
 def layers_of(backbone: Backbone, names: Sequence[str]) -> list[str]:
     "The layers that `names` stand for."
     pattern = r"act1|stem|(layer\d|blocks|stages\.\d+|stages\.\d+\.blocks)\.\d+"
     blocks = [layer for layer in backbone.shapes if re.fullmatch(pattern, layer)] or backbone.stages
     thinned = [blocks[index] for index in np.linspace(0, len(blocks) - 1, 30).round().astype(int)]
-    words = {"stages": backbone.stages, "last": backbone.stages[-1:], "blocks": thinned}
+    order = list(backbone.shapes).index
+    inside = [[b for b in blocks if order(start) < order(b) < order(end)] for start, end in pairwise(backbone.stages)]
+    depths = sorted([*backbone.stages, *(run[(len(run) - 1) // 2] for run in inside if len(run) > 4)], key=order)
+    words = {"stages": backbone.stages, "last": backbone.stages[-1:], "blocks": thinned, "depths": depths}
     if backbone.is_own:  # whose own names come first
         words = {word: layers for word, layers in words.items() if word not in backbone.shapes}
     layers = list(dict.fromkeys(layer for name in names for layer in words.get(name, [name])))
     backbone.require_layers(layers)
     return layers
 
-# %% ../../nbs/4_features/04_network.ipynb #67cb7e41
+# %% ../../nbs/4_features/04_network.ipynb #10426387
 class Network(ImageSpace):
     "The layers of a network."
 
     backbone: str | nn.Module = "resnet50.tv_in1k"
     "A timm name or `alexnet`; in Python, also your own module."
     layers: Annotated[Names, Field(min_length=1)] | None = None
-    "Names of layers, or `stages`, `last` or `blocks`. None is the main stages."
+    "Names of layers, or `stages`, `last`, `blocks` or `depths` (stages, and the middle of long ones). None is `stages`."
     pretrained: bool = True
     "False starts from random weights."
     precision: Precision = "auto"

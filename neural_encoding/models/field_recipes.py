@@ -23,7 +23,7 @@ from ..readouts.regression import LayerRidge
 from ..readouts.solved_atten_rf import SolvedAttenRF
 from ..readouts.solved_flexible import SolvedFlexibleFields
 
-# %% ../../nbs/4_models/45_field_recipes.ipynb #49f3e650
+# %% ../../nbs/4_models/45_field_recipes.ipynb #d9d70b23
 class _Solving(Part):
     closed_form: bool | None = None
     "Solve the weights exactly, on every stage. By default it does so unless the backbone is tuned."
@@ -34,21 +34,21 @@ def _is_solved(values: dict[str, Any]) -> bool:
 
 
 def _flexible(values: dict[str, Any]) -> Parts:
-    layers = values["layers"] or (["last"] if values["tune"] else None)
+    layers = values["layers"] or (["last"] if values["tune"] else ["depths"])
     readout = SolvedFlexibleFields if _is_solved(values) else FlexibleFields
     return {"features": make(Network, values, layers=layers)}, make(readout, values)
 
-# %% ../../nbs/4_models/45_field_recipes.ipynb #f5ac05ac
+# %% ../../nbs/4_models/45_field_recipes.ipynb #eba34f3e
 class _Variant(_Solving):
     receptive_field: bool = True
     "False: the captioner is trained alone, and ridge regression reads its encoder's mean maps (w/o RF)."
     earlier_layers: Names | None = None
-    "Frozen layers to read beside the last, such as `layer2,layer3` or `all` stages. By default all in closed form."
+    "Frozen layers to read beside the last, such as `layer2,layer3` or `all` stages. In closed form, `depths`."
 
 
 def _atten_rf(values: dict[str, Any]) -> Parts:
     is_solved = _is_solved(values)
-    earlier = ["all"] * is_solved if values["earlier_layers"] is None else values["earlier_layers"]
+    earlier = ["depths"] * is_solved if values["earlier_layers"] is None else values["earlier_layers"]
     spaces = {"features": make(AttendedMaps, values, layers=[*(["stages"] if earlier == ["all"] else earlier), "last"])}
     if values["joint_epochs"] != SolvedAttenRF().joint_epochs and not (is_solved and values["receptive_field"]):
         raise ValueError("joint_epochs has no effect without closed_form and receptive_field")
