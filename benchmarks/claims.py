@@ -1,9 +1,9 @@
 """Do captions and attention help? Fit the papers' models and their rivals, and record each advantage.
 
-    python benchmarks/claims.py attention|trained|meaning --out nbs/8_papers/claims.csv
+    python benchmarks/claims.py attention|meaning --out nbs/8_papers/claims.csv
     python benchmarks/claims.py runs --out nbs/8_papers/claims.csv --data "V4 201025" --run MODEL=RUN --run RIVAL=RUN
 
-The first three are simulated controls, with three seeds each. `runs` compares finished fits of a recording, such as those
+The first two are simulated controls, with three seeds each. `runs` compares finished fits of a recording, such as those
 that `accuracy.py --keep` leaves. Rows of the file with the same data and model are replaced.
 """
 
@@ -13,55 +13,48 @@ from typing import Annotated, Any
 import pandas as pd
 import typer
 
+import neural_encoding as ne
 from neural_encoding.files import atomic_path
-from neural_encoding.papers.controls import (
-    ABLATIONS,
-    advantages,
-    attention_control,
-    meaning_control,
-    meaning_fits,
-    seeded_fits,
-    with_shuffled_captions,
-)
+from neural_encoding.papers.controls import ABLATIONS, advantages, attention_control, meaning_control, taught_captioner
 
 SEEDS = (0, 1, 2)
-NETWORK = {"backbone": "resnet18.a1_in1k"}
-CAPTIONER = NETWORK | {"width": 64, "grid": 4, "max_words": 9, "learning_rate": 3e-3}
+BACKBONE = "resnet18.a1_in1k"
+CAPTIONER = {"backbone": BACKBONE, "max_words": 9, "learning_rate": 3e-3, "batch_size": 32, "patience": 2}
 
 
-def attention(**settings: Any) -> dict[str, Any]:
-    data, name = attention_control(), "atten-rf, trained" if settings else "atten-rf"
-    variants = {name: {}} | ABLATIONS
-    runs = {
-        label: seeded_fits(data, "atten-rf", SEEDS, **CAPTIONER, **settings, **own) for label, own in variants.items()
-    }
-    layers = {"layers": "last"} if settings else {}
-    runs["resnet-fpf"] = seeded_fits(data, "resnet-fpf", SEEDS, **NETWORK, **settings, **layers)
-    if not settings:
-        runs["shuffled captions"] = seeded_fits(
-            with_shuffled_captions(data), "atten-rf", SEEDS, **CAPTIONER, epochs=15, joint_epochs=15
-        )
-    return runs
+def attention(seed: int) -> list[dict[str, Any]]:
+    data, comparisons = attention_control(), []
+    with taught_captioner("marked", 1500, 128, **CAPTIONER, width=64, grid=4, seed=seed) as captioner:
+        for name, readout in {"atten-rf": {}, "atten-rf, trained": {"closed_form": False}}.items():
+            shared = readout | {"seed": seed}
+            variants = {name: {}} | ABLATIONS | ({} if readout else {"w/o joint training": {"learning_rate": 1e-12}})
+            runs = {
+                label: ne.fit(data, "atten-rf", captioner=captioner, **shared, **own) for label, own in variants.items()
+            }
+            runs["resnet-fpf"] = ne.fit(
+                data, "resnet-fpf", backbone=BACKBONE, **shared, layers="last" if readout else None
+            )
+            comparisons.append(runs)
+    return comparisons
 
 
-def meaning() -> dict[str, Any]:
-    settings = CAPTIONER | {"image_size": 96, "tune": False, "width": 128, "grid": 3}
-    fits = [meaning_fits(meaning_control(), 3000, seed, **settings) for seed in SEEDS]
-    return {name: [one[name] for one in fits] for name in fits[0]}
+def meaning(seed: int) -> list[dict[str, Any]]:
+    data = meaning_control()
+    with taught_captioner("meaning", 3000, 96, **CAPTIONER, width=128, grid=3, seed=seed) as captioner:
+        return [
+            {name: ne.fit(data, name, captioner=captioner, tune=False, seed=seed) for name in ("icfvem", "cnn-romp")}
+        ]
 
 
-def main(what: str, out: Annotated[Path, typer.Option()], data: str = "", run: list[str] | None = None) -> None:
-    makers = {
-        "attention": attention,
-        "trained": lambda: attention(closed_form=False),
-        "meaning": meaning,
-        "runs": lambda: dict(pair.split("=", 1) for pair in run or []),
-    }
-    runs = makers[what]()
-    tables = [advantages(runs)]
-    if "shuffled captions" in runs:
-        tables.append(advantages({name: runs[name] for name in ("shuffled captions", "w/o Atten")}))
-    table = pd.concat(tables).assign(data=data or "simulated")
+def main(
+    what: str, out: Annotated[Path, typer.Option()], data: str = "simulated", run: list[str] | None = None
+) -> None:
+    if what == "runs":
+        tables = [advantages(dict(pair.split("=", 1) for pair in run or []))]
+    else:
+        by_seed = map({"attention": attention, "meaning": meaning}[what], SEEDS)
+        tables = [advantages({name: [one[name] for one in seeds] for name in seeds[0]}) for seeds in zip(*by_seed)]
+    table = pd.concat(tables).assign(data=data)
     print(table.round(3).to_string())
     table = pd.concat([pd.read_csv(out), table]) if out.exists() else table
     with atomic_path(out) as path:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit_needs', 'within', 'require_room', 'fit_seconds', 'Forecast']
 
-# %% ../../nbs/4_models/49_needs.ipynb #befea04d
+# %% ../../nbs/4_models/49_needs.ipynb #a602fb3b
 import time
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..features.captioner import Captioner
+from ..features.descriptions import Pretrained
 from ..features.network import Network
 from ..features.space import ImageSpace
 from ..features.spaces import Spaces, taps_of
@@ -26,12 +27,14 @@ from ..parts import Training
 from ..readouts.needs import EPOCHS, Job, Needs, in_turn, readout_needs
 from ..readouts.readout import Readout
 
-# %% ../../nbs/4_models/49_needs.ipynb #e18291f9
+# %% ../../nbs/4_models/49_needs.ipynb #c135b039
 def _space_needs(space: Any, taps: list[Any], job: Job, readout: Readout) -> Needs:
     n_images, n_weights = job.n_images + job.n_test, sum(weight.numel() for weight in space.net.parameters())
     stored = 4 * n_images * sum(prod(pooled_shape(space.shapes.get(tap.layer, (1, 1, 1)), tap.grid)) for tap in taps)
     if not isinstance(space, ImageSpace):
         return Needs(memory=4 * stored, kept=stored)
+    if isinstance(space, Pretrained):  # in float32, with the copy in bfloat16 that a run keeps
+        return Needs(0, 2 * n_weights + 5e8, stored, disk=n_images * space.bytes_an_image, run=2 * n_weights)
     shapes = space.network.shapes if isinstance(space, Network) else space.shapes
     largest, batch = max(map(prod, filter(None, shapes.values()))), min(64, n_images)
     at_once = min(16, batch) if isinstance(space, Network) else batch
@@ -106,7 +109,7 @@ def require_room(needs: Needs, limit: float, free_disk: float) -> None:
     if (size := needs.disk + needs.run) > free_disk:
         raise ValueError(f"This fit needs about {size / 1e9:.1f} GB of disk, and has {free_disk / 1e9:.1f}. {advice}")
 
-# %% ../../nbs/4_models/49_needs.ipynb #aa1903cb
+# %% ../../nbs/4_models/49_needs.ipynb #d5e78243
 def _seconds(work: Callable[[], torch.Tensor]) -> float:
     times = []
     for _ in range(3):
@@ -129,7 +132,10 @@ def fit_seconds(spaces: Spaces, readout: Readout, needs: Needs) -> tuple[float, 
     extracting, seconds = 0.0, needs.operations / _operations_a_second(readout.device) + (needs.disk + needs.run) / 3e8
     for own, member in _pairs(spaces, readout):
         for name, space in own.by_name.items():
-            if isinstance(space, ImageSpace):
+            if isinstance(space, Pretrained):
+                extracting += (captioning := space.seconds_to_go())
+                seconds += captioning
+            elif isinstance(space, ImageSpace):
                 images, taps = space.stimuli.images, taps_of(member.taps, name)
                 some, count = images[:8], space.missing(taps) if isinstance(space, Network) else len(images)
                 if isinstance(member, Training) and not isinstance(space, Network):

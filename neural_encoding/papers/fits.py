@@ -63,7 +63,7 @@ def study_runs(study: PathLike, model: str, subject: str | None = None, roi: str
     fits = fits[fits.seed == fits.seed.iloc[0]]
     return {Path(study, folder): Path(dataset) for folder, dataset in zip(fits.folder, fits.dataset)}
 
-# %% ../../nbs/8_papers/50_fits.ipynb #7f3aa63b
+# %% ../../nbs/8_papers/50_fits.ipynb #139c2cbc
 def cached_fit(data: Dataset, model: str, **settings: Any) -> Model:
     "Like `fit`, but made only once."
     unfitted, data = create_model(model, settings), replace(data, images=data.images.digested())
@@ -85,7 +85,10 @@ def cached_fit(data: Dataset, model: str, **settings: Any) -> Model:
 
 def shuffled_control(real: Fit, seed: int = 0) -> Fit:
     "The same fit again, with the responses dealt at random among the training images."
-    known, history = recipe_of(real.model.name).settings_type.model_fields, real.model.run.history
+    known, history = (
+        recipe_of(real.model.name, vars(real.model.settings)).settings_type.model_fields,
+        real.model.run.history,
+    )
     settings = {key: value for key, value in real.model.run.config["settings"].items() if key in known}
     if history is not None and "stop_on" in settings and not settings.get("warm_up_rate"):
         kept = kept_epoch(history)

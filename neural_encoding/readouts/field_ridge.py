@@ -31,10 +31,10 @@ from ..solvers.field_weights import FieldWeights
 from ..solvers.spectrum import Tensors, lower_gram
 from ..task import HeldOut, Targets, batches_of
 
-# %% ../../nbs/4_readouts/24_field_ridge.ipynb #2cf07c29
+# %% ../../nbs/4_readouts/24_field_ridge.ipynb #0d952594
 def candidate_fields() -> Tensor:
-    "The `(15, 3)` x, y and size: the whole image, its middle, then grids of 2 x 2 and 3 x 3."
-    grids = [(1, 0.0, 9.0), (1, 0.0, 0.3), (2, 0.15, 0.22), (3, 0.22, 0.15)]
+    "The `(16, 3)` x, y and size: the plain mean, the whole image, its middle, then grids of 2 x 2 and 3 x 3."
+    grids = [(1, 0.0, np.inf), (1, 0.0, 9.0), (1, 0.0, 0.3), (2, 0.15, 0.22), (3, 0.22, 0.15)]
     steps = [(np.linspace(-reach, reach, count).tolist(), size) for count, reach, size in grids]
     return torch.tensor([(x, y, size) for places, size in steps for x in places for y in places])
 

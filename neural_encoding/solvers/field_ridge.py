@@ -23,14 +23,15 @@ from .gaps import cells, centre_responses, cohorts, run_of
 from .groups import FEW_GROUPED, group_numbers, grouped_share
 from .spectrum import Basis, Keep, Spectrum, Tensors, afresh, decompose, name_of
 
-# %% ../../nbs/3_solvers/37_field_ridge.ipynb #efca9067
+# %% ../../nbs/3_solvers/37_field_ridge.ipynb #3dd5a5bf
 def _spatial_basis(field: Tensor, positions: Tensor, covariance: Tensor, smoothness: float = 0.15) -> Tensor:
     "A root of S, `(n_positions, n_positions)`, whose columns give uncorrelated features."
     x_y, size = field[:2], field[2]
     w = torch.exp(-(positions - x_y).square().sum(dim=1) / (2 * size**2))
     w = w / w.max()
     near = torch.exp(-torch.cdist(positions, positions).square() / (2 * smoothness**2))
-    terms = [w[:, None] * w * coupling for coupling in (torch.ones_like(near), near, torch.eye(len(w)).to(w))]
+    couplings = [torch.ones_like(near), near, torch.eye(len(w)).to(w)][: 1 if size.isinf() else None]
+    terms = [w[:, None] * w * coupling for coupling in couplings]
     values, vectors = torch.linalg.eigh(
         torch.stack([s / (s * covariance).sum().clamp(min=1e-12) for s in terms]).mean(dim=0)
     )

@@ -20,7 +20,7 @@ from ..models.recipes import recipe_of
 from ..models.settings import Settings
 from ..parts import Count
 
-# %% ../../nbs/7_interfaces/81_study_config.ipynb #44b0b26f
+# %% ../../nbs/7_interfaces/81_study_config.ipynb #28486020
 Names = Annotated[list[str], Field(min_length=1)]
 
 
@@ -76,7 +76,7 @@ class StudyConfig(BaseModel):
 
     def settings_of(self, entry: Variant, seed: int) -> Settings:
         "The shared settings that the entry's model has, under the entry's own."
-        recipe = recipe_of(str(entry.model))
+        recipe = recipe_of(str(entry.model), self.settings | (entry.model_extra or {}))
         shared = {key: value for key, value in self.settings.items() if key in recipe.settings_type.model_fields}
         if "features" in (entry.model_extra or {}):  # a network of the others' must not join them unasked
             shared = {key: value for key, value in shared.items() if key not in _OF_A_NETWORK}
