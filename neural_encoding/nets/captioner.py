@@ -17,7 +17,7 @@ from .grid import Sides, pooling_matrix
 from .linear import channel_gain
 from .unrolled import PerImage, Scores, shared
 
-# %% ../../nbs/2_nets/25_captioner.ipynb #c4
+# %% ../../nbs/2_nets/25_captioner.ipynb #92574eed
 class Reading(NamedTuple):
     "What the captioner did at each word of a batch of captions, caption after caption."
 
@@ -30,6 +30,11 @@ class Reading(NamedTuple):
         "Each image's attention averaged over its own words: `(n_images, n_positions)`."
         members = nn.functional.one_hot(self.image).T.float()
         return members @ self.attention / members.sum(dim=1, keepdim=True)
+
+    def stare(self) -> Tensor:
+        "How far the attention, averaged over all words and images, is from even: its Kullback-Leibler divergence."
+        mean = self.attention.mean(dim=0)
+        return mean @ (len(mean) * mean + 1e-6).log()
 
     def by_image(self, values: Tensor) -> list[Tensor]:
         "Split per-word `values` into captions."
