@@ -26,7 +26,7 @@ FITS = {
     "banded-ridge": "--model banded-ridge",
     "stack": "--model stack",
     "atten-rf": RESNET50,
-    "atten-rf-float32": f"{RESNET50} --set precision=float32",
+    "atten-rf-tuned": f"{RESNET50} --set tune=true --set image_size=256",
     "atten-rf-multilayer": f"{RESNET50} --set preset=multilayer",
     "resnet-fpf": f"--model resnet-fpf {RESNET50}",
     "icfvem": f"--model icfvem {RESNET50} --captioner",

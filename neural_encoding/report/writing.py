@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['report_page', 'require_free_page', 'write_page', 'write_report']
 
-# %% ../../nbs/7_interfaces/89_report.ipynb #c2
+# %% ../../nbs/7_interfaces/89_report.ipynb #5af5004b
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,12 +14,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..files import PathLike, atomic_path, require_free
+from ..metrics import kept_epoch
 from . import sections
 from .collection import collect
 from .page import GENERATOR, Block, Picture, Table, render
 from .results import Results
 
-# %% ../../nbs/7_interfaces/89_report.ipynb #da97ca19
+# %% ../../nbs/7_interfaces/89_report.ipynb #2afebc3c
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
@@ -42,7 +43,7 @@ def _warnings(results: Results) -> list[str]:
             "facts", {}
         )
         history, writers = entry.run.history, ", ".join(entry.run.config.get("captions_model_labelled_by", []))
-        best_epoch = None if history is None else history.epoch[history.val_loss.idxmin()]
+        best_epoch = None if history is None else kept_epoch(history)
         cases = {
             "Simulated data, not recordings": entry.run.simulated and entry.subject,
             "Random weights, not pretrained ones": is_random and entry.model,
