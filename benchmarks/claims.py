@@ -3,7 +3,7 @@
     python benchmarks/claims.py attention|meaning --out nbs/8_papers/claims.csv
     python benchmarks/claims.py runs --out nbs/8_papers/claims.csv --data "V4 201025" --run MODEL=RUN --run RIVAL=RUN
 
-The first two are simulated controls, with four seeds each. `runs` compares finished fits of a recording, such as those
+The first two are simulated controls, with five seeds each. `runs` compares finished fits of a recording, such as those
 that `accuracy.py --keep` leaves. Rows of the file with the same data and model are replaced.
 """
 
@@ -17,7 +17,7 @@ import neural_encoding as ne
 from neural_encoding.files import atomic_path
 from neural_encoding.papers.controls import ABLATIONS, advantages, attention_control, meaning_control, taught_captioner
 
-SEEDS = (0, 1, 2, 3)
+SEEDS = range(5)
 BACKBONE = "resnet18.a1_in1k"
 CAPTIONER = {"backbone": BACKBONE, "max_words": 9, "learning_rate": 3e-3, "batch_size": 32, "patience": 2}
 

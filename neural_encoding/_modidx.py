@@ -1943,8 +1943,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'neural_encoding/nets/captioner.py'),
                                                 'neural_encoding.nets.captioner.Reading.mean_attention': ( '2_nets/captioner.html#reading.mean_attention',
                                                                                                            'neural_encoding/nets/captioner.py'),
-                                                'neural_encoding.nets.captioner.Reading.stare': ( '2_nets/captioner.html#reading.stare',
-                                                                                                  'neural_encoding/nets/captioner.py'),
                                                 'neural_encoding.nets.captioner._expect_standard': ( '2_nets/captioner.html#_expect_standard',
                                                                                                      'neural_encoding/nets/captioner.py'),
                                                 'neural_encoding.nets.captioner._linear': ( '2_nets/captioner.html#_linear',

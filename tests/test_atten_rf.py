@@ -129,7 +129,8 @@ def test_a_tuned_backbone_is_not_solved_in_closed_form(small):
 
 
 def test_a_captioner_does_not_stop_while_it_says_the_same_of_every_image(small, caplog):
-    """At a rate too low to learn anything, the loss stalls at once."""
-    stalled = ne.fit(small, "captioner", **TINY | {"epochs": 4, "tune": False}, patience=1, learning_rate=1e-12)
+    """Blank images give it nothing to go by, and at this rate the loss stalls at once."""
+    blank = ne.Dataset.from_arrays(np.zeros((60, 48, 48, 3), np.uint8), small.responses, captions=small.captions)
+    stalled = ne.fit(blank, "captioner", **TINY | {"epochs": 4, "tune": False}, patience=1, learning_rate=1e-12)
     assert [row["degenerate"] for row in stalled.history] == [1] * 4
     assert "still repeats itself" in caplog.text

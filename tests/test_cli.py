@@ -96,7 +96,7 @@ def test_occupied_folders(cli, folder, tmp_path):
     first = contents(run)
     assert "already holds this fit" in cli("fit", folder, "--out", run, *TINY_OPTIONS)
     cli("fit", folder, "--out", run, *TINY_OPTIONS, "--seed", 1, fails="other data or settings")
-    cli("fit", folder, "--out", run, *TINY_OPTIONS, "--set", "learning_rate=1e30", "--overwrite", fails="diverged")
+    cli("fit", folder, "--out", run, *TINY_OPTIONS, "--set", "warm_up_rate=1e30", "--overwrite", fails="diverged")
     assert contents(run) == first
     cli("fit", folder, "--out", run, *TINY_OPTIONS, "--seed", 1, "--overwrite")
     assert ne.load_model(run).settings.seed == 1

@@ -51,7 +51,7 @@ def is_degenerate(own: Sequence[Sequence[int]], true: Sequence[Sequence[int]], m
 
     return variety(own) < variety(true) / 2 or faults(own) - faults(true) > len(own) / 5
 
-# %% ../../nbs/4_features/10_captioner.ipynb #5402597f
+# %% ../../nbs/4_features/10_captioner.ipynb #eec3330e
 class Captioner(Training, Captioning):
     "Learns to caption images."
 
@@ -179,8 +179,7 @@ class Captioner(Training, Captioning):
 
         def batches(rng: np.random.Generator) -> Iterator[Losses]:
             steps = batches_of(rng.permutation(pools[0].learning), training.batch_size_for(len(pools[0].learning)))
-            for _, reading, losses in track(self._lessons(pools, steps, rng), "Training", len(steps)):
-                yield losses | {"stare_loss": 0.1 * reading.stare()}
+            return (losses for *_, losses in track(self._lessons(pools, steps, rng), "Training", len(steps)))
 
         def validate() -> dict[str, float]:
             scores = self._scores("val", [(pool, pool.validation) for pool in pools])

@@ -19,7 +19,7 @@ from ..parts import part_of
 from ..readouts.linear import Heads
 from ..readouts.mix import Mix
 
-# %% ../../nbs/4_models/47_format_1.ipynb #db2ff4c9
+# %% ../../nbs/4_models/47_format_1.ipynb #d172de60
 _SPACE = ("backbone.", "core.", "captioner.", "classifier.", "sentences.")
 
 
@@ -68,6 +68,7 @@ def parts_of_format_1(
         mix.gather(weights["weights"], weights["shares"])
         return Spaces({label: spaces.by_name[label] for label, (spaces, _) in members.items()}), mix
     settings = {key: value for key, value in saved["settings"].items() if key in recipe.settings_type.model_fields}
+    settings |= {"closed_form": False} if "closed_form" in recipe.settings_type.model_fields else {}
     settings |= {"layers": facts["layers"]} if name == "cnn-romp" else {}
     named, readout = recipe.assemble(recipe.parse(settings, name))
     [space] = named.values()

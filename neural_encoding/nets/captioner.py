@@ -17,7 +17,7 @@ from .grid import Sides, pooling_matrix
 from .linear import channel_gain
 from .unrolled import PerImage, Scores, shared
 
-# %% ../../nbs/2_nets/25_captioner.ipynb #92574eed
+# %% ../../nbs/2_nets/25_captioner.ipynb #c4
 class Reading(NamedTuple):
     "What the captioner did at each word of a batch of captions, caption after caption."
 
@@ -30,11 +30,6 @@ class Reading(NamedTuple):
         "Each image's attention averaged over its own words: `(n_images, n_positions)`."
         members = nn.functional.one_hot(self.image).T.float()
         return members @ self.attention / members.sum(dim=1, keepdim=True)
-
-    def stare(self) -> Tensor:
-        "How far the attention, averaged over all words and images, is from even: its Kullback-Leibler divergence."
-        mean = self.attention.mean(dim=0)
-        return mean @ (len(mean) * mean + 1e-6).log()
 
     def by_image(self, values: Tensor) -> list[Tensor]:
         "Split per-word `values` into captions."
@@ -134,7 +129,7 @@ class Captioner(nn.Module):
 def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return nn.functional.linear(inputs, layer.weight.to(inputs.dtype), layer.bias.to(inputs.dtype))
 
-# %% ../../nbs/2_nets/25_captioner.ipynb #eda1ff28
+# %% ../../nbs/2_nets/25_captioner.ipynb #b5402512
 class Decoder:
     "The state of a batch of captions, between two words."
 
@@ -151,6 +146,8 @@ class Decoder:
         pooling = net.pooling.to(dtype).expand(len(maps), -1, -1)
         self._look_at(maps, pooling @ (maps @ (gain[:, None] * net.key.weight).to(dtype).T))
         mean = (pooling.mean(dim=1, keepdim=True) @ maps)[:, 0]
+        if net.standard is not None and net.training and torch.is_grad_enabled():
+            mean = mean * (torch.rand_like(mean[:, :1]) < 0.5)  # so that it has to look
         self.h, self.c = _linear(net.first_h, mean).float(), _linear(net.first_c, mean).float()
 
     def _look_at(self, maps: Tensor, keys: Tensor) -> None:
