@@ -26,8 +26,10 @@ def attention(seed: int) -> list[dict[str, Any]]:
     data, comparisons = attention_control(), []
     with taught_captioner("marked", 1500, 128, **CAPTIONER, width=64, grid=4, seed=seed) as captioner:
         for name, readout in {"atten-rf": {}, "atten-rf, trained": {"closed_form": False}}.items():
-            shared = readout | {"seed": seed}
-            variants = {name: {}} | ABLATIONS | ({} if readout else {"w/o joint training": {"learning_rate": 1e-12}})
+            shared: dict[str, Any] = readout | {"seed": seed}
+            variants: dict[str, Any] = (
+                {name: {}} | ABLATIONS | ({} if readout else {"w/o joint training": {"learning_rate": 1e-12}})
+            )
             runs = {
                 label: ne.fit(data, "atten-rf", captioner=captioner, **shared, **own) for label, own in variants.items()
             }

@@ -18,7 +18,7 @@ from ..data.simulation import simulate
 from ..models.run import Run
 from .fits import Fit, cached_fit
 
-# %% ../../nbs/8_papers/51_examples.ipynb #8bad5907
+# %% ../../nbs/8_papers/51_examples.ipynb #06789de0
 _HIGH_LEVEL = {"OFA": "colour", "FFA": "category", "OWFA": "position", "VWFA": "shape"}
 _HIGH_LEVEL |= {"OPA": "position", "EBA": "shape", "FBA": "category"}
 _SIZES: dict[str, Any] = {"n_images": 433, "n_test": 113, "image_size": 96}
@@ -36,7 +36,9 @@ def nsd_like(subject: int = 1, stable: bool = True) -> Dataset:
 def hierarchy() -> Dataset:
     "Four early ROIs that care where a thing is, and three late ones that care what it is."
     kinds = ["position", "position", "colour", "colour", "shape", "category", "category"]
-    return simulate(rois=dict(zip(["V1", "V2", "V3", "hV4", "OPA", "EBA", "FFA"], kinds)), **_SIZES | {"n_images": 273})
+    return simulate(
+        rois=dict(zip(["V1", "V2", "V3", "hV4", "OPA", "EBA", "FFA"], kinds)), **{**_SIZES, "n_images": 273}
+    )
 
 
 @cache

@@ -22,13 +22,13 @@ from .field_ridge import FieldRidge
 from .readout import Features, require_frozen
 from ..task import Targets, batches_of
 
-# %% ../../nbs/4_readouts/28_solved_atten_rf.ipynb #e1e978fb
+# %% ../../nbs/4_readouts/28_solved_atten_rf.ipynb #b23a56b4
 _UNDER = " under attention"
 
 
 def under_attention(maps: Tensor, attention: Tensor) -> Tensor:
     "Channels-last `maps`, whose roots are weighed by `(n_images, side, side, 1)` attention. Even attention is 1."
-    gain = nn.functional.adaptive_avg_pool2d(attention[..., 0], maps.shape[1:3]) * attention[0].numel()
+    gain = nn.functional.adaptive_avg_pool2d(attention[..., 0], (maps.shape[1], maps.shape[2])) * attention[0].numel()
     return maps.float() * gain.square()[..., None]
 
 
@@ -40,7 +40,7 @@ class Doubled:
     "`features`, and each of their layers again under the `attention` of each row."
 
     def __init__(self, features: Features, attention: dict[int, Tensor]) -> None:
-        self.features, self.attention = features, attention
+        self.features, self.by_row = features, attention
         self.shapes = features.shapes | {_attended(tap): shape for tap, shape in features.shapes.items()}
 
     def __getattr__(self, name: str) -> Any:
@@ -49,7 +49,7 @@ class Doubled:
     def read(self, rows: Rows, taps: Sequence[Tap]) -> list[Tensor]:
         plain = self.features.read(rows, [tap._replace(layer=tap.layer.removesuffix(_UNDER)) for tap in taps])
         return [
-            under_attention(maps, torch.stack([self.attention[row] for row in rows]))
+            under_attention(maps, torch.stack([self.by_row[row] for row in rows]))
             if tap.layer.endswith(_UNDER)
             else maps
             for tap, maps in zip(taps, plain)
