@@ -51,7 +51,7 @@ def is_degenerate(own: Sequence[Sequence[int]], true: Sequence[Sequence[int]], m
 
     return variety(own) < variety(true) / 2 or faults(own) - faults(true) > len(own) / 5
 
-# %% ../../nbs/4_features/10_captioner.ipynb #eec3330e
+# %% ../../nbs/4_features/10_captioner.ipynb #12ba7136
 class Captioner(Training, Captioning):
     "Learns to caption images."
 
@@ -85,7 +85,8 @@ class Captioner(Training, Captioning):
             raise ValueError(
                 "This model needs captions, and the training images have none. Add captions.csv to the dataset, "
                 "give a folder of captioned images with --captions-from, or a trained captioner with --captioner. "
-                "neural-encoding caption DATA --out captioned.h5 writes model-labelled ones, and --model rf-ridge needs none"
+                "neural-encoding caption DATA --out captioned.h5 writes model-labelled ones, "
+                "and --model rf-ridge needs none"
             )
         super().open(stimuli, training if self.is_joint else self)
         if self.earlier:

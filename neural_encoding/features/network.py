@@ -46,14 +46,14 @@ def layers_of(backbone: Backbone, names: Sequence[str]) -> list[str]:
     backbone.require_layers(layers)
     return layers
 
-# %% ../../nbs/4_features/04_network.ipynb #10426387
+# %% ../../nbs/4_features/04_network.ipynb #bd09e4c7
 class Network(ImageSpace):
     "The layers of a network."
 
     backbone: str | nn.Module = "resnet50.tv_in1k"
     "A timm name or `alexnet`; in Python, also your own module."
     layers: Annotated[Names, Field(min_length=1)] | None = None
-    "Names of layers, or `stages`, `last`, `blocks` or `depths` (stages, and the middle of long ones). None is `stages`."
+    "Names of layers, or `stages`, `last`, `blocks` or `depths` (stages, and long ones' middles). None is `stages`."
     pretrained: bool = True
     "False starts from random weights."
     precision: Precision = "auto"

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['ABLATIONS', 'attention_control', 'meaning_control', 'taught_captioner', 'advantages']
 
-# %% ../../nbs/8_papers/61_controls.ipynb #aabf30b0
+# %% ../../nbs/8_papers/61_controls.ipynb #30b81dd6
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
 from typing import Any
 from warnings import catch_warnings
 
-import numpy as np
 import pandas as pd
 
 from ..analysis.comparison import compare
