@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/0_basics/00_package.ipynb #7df904e8
+# %% ../nbs/0_basics/00_package.ipynb #a7ec628b
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,10 @@ if TYPE_CHECKING:
     from neural_encoding.features.attended import AttendedMaps as AttendedMaps
     from neural_encoding.features.descriptions import PretrainedSentences as PretrainedSentences
     from neural_encoding.features.descriptions import PretrainedStates as PretrainedStates
+    from neural_encoding.features.borrowed import Borrowed as Borrowed
+    from neural_encoding.readouts.solved_atten_rf import SolvedAttenRF as SolvedAttenRF
+    from neural_encoding.study.curves import learning_curve as learning_curve
+    from neural_encoding.plots.curves import plot_learning_curve as plot_learning_curve
     from neural_encoding.features.network import Network as Network
     from neural_encoding.features.plain import Gabor as Gabor
     from neural_encoding.features.plain import GNet as GNet
@@ -70,11 +74,15 @@ if TYPE_CHECKING:
 # %% ../nbs/0_basics/00_package.ipynb #0b4a9afe
 keep_to_cpu_limit()
 
-# %% ../nbs/0_basics/00_package.ipynb #5bd1172b
+# %% ../nbs/0_basics/00_package.ipynb #91f14506
 _HOMES = {
     "Dataset": "data.dataset",
     "load_dataset": "data.folder",
     "read_folder": "data.folder",
+    "Borrowed": "features.borrowed",
+    "SolvedAttenRF": "readouts.solved_atten_rf",
+    "learning_curve": "study.curves",
+    "plot_learning_curve": "plots.curves",
     "read_nsd": "data.nsd",
     "read_bold5000": "data.bold5000",
     "read_algonauts": "data.algonauts",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Listed', 'Names', 'Count', 'Rate', 'CHECKED', 'as_json', 'Part', 'part_of', 'Training']
 
-# %% ../nbs/4_features/00_parts.ipynb #e186a3e1
+# %% ../nbs/4_features/00_parts.ipynb #242f3814
 from collections.abc import Callable, Iterable
 from dataclasses import field, fields
 from typing import Annotated, Any, ClassVar, dataclass_transform
@@ -17,9 +17,10 @@ from pydantic.dataclasses import dataclass
 from pydantic_core import to_jsonable_python
 from torch import Tensor, nn
 
+from .data.dataset import Dataset
 from .solvers.training import History, Losses, Schedule, Snapshot, train
 
-# %% ../nbs/4_features/00_parts.ipynb #86c657a3
+# %% ../nbs/4_features/00_parts.ipynb #fc4e46bd
 Listed = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
 Names = Annotated[list[str], Listed]
 Count = Annotated[int, Field(ge=1)]
@@ -33,6 +34,10 @@ def as_json(value: object) -> Any:
         return {"kind": value.kind} | value.settings()
     if isinstance(value, dict):
         return {key: as_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(as_json, value)]
+    if isinstance(value, Dataset):
+        return "<Dataset>"
     return to_jsonable_python(value, fallback=lambda other: f"<{type(other).__name__}>")
 
 # %% ../nbs/4_features/00_parts.ipynb #46732496

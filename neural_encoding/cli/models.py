@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['RunFolder', 'ImageFolder', 'demo', 'fit', 'predict', 'caption']
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #2117e191
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #d0505ab8
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
 from neural_encoding.cli.console import (
+    Borrow,
     Device,
     Features,
     Memory,
@@ -55,7 +56,7 @@ def demo(
     _print_scores(run_demo(out, device, overwrite).run)
     print(f"Pictures: {out / 'attention.png'} and {out / 'receptive_fields.png'}\nReport: {out / 'index.html'}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #c6c1cc8c
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #d520b045
 @app.command()
 def fit(
     data: Annotated[Path, typer.Argument(help="A prepared file, or a folder.")],
@@ -65,6 +66,7 @@ def fit(
         typer.Option(help="`neural-encoding models` lists them. By default atten-rf given captions, or else rf-ridge."),
     ] = None,
     features: Features = None,
+    borrow: Borrow = None,
     trial_features: Annotated[str | None, typer.Option(help="Columns of the trials, as one more space.")] = None,
     nuisances: Annotated[str | None, typer.Option(help="Columns of the trials, to take out of the responses.")] = None,
     backbone: Annotated[str | None, typer.Option(help="A timm name, such as resnet50.tv_in1k.")] = None,
@@ -95,6 +97,7 @@ def fit(
     named: dict[str, Any] = {"backbone": backbone, "captions_from": captions_from, "captioner": captioner}
     named |= {"features": parse_features(features), "trial_features": trial_features, "nuisances": nuisances}
     named |= {"epochs": epochs, "batch_size": batch_size, "seed": seed, "pretrained": False if no_pretrained else None}
+    named |= {"borrow": borrow or None}
     settings = parse_assignments(set_) | {key: value for key, value in named.items() if value is not None}
     dataset = None if model else load_dataset(data)
     model = model or registry.default_model(cast(Any, dataset), settings)

@@ -28,7 +28,7 @@ from .voxel_table import with_voxel_table
 from ..files import PathLike
 from ..progress import warn
 
-# %% ../../nbs/1_data/17_folder.ipynb #023bad06
+# %% ../../nbs/1_data/17_folder.ipynb #9681215a
 def _image_files(folder: Path, names: pd.Series) -> dict[str, tuple[str, Path]]:
     "The name and file of the image that each of `names` means."
     found = {name: (name, folder / name) for name in names if (folder / name).is_file()}
@@ -49,9 +49,9 @@ def _image_files(folder: Path, names: pd.Series) -> dict[str, tuple[str, Path]]:
     return found
 
 
-def _read_trials(path: Path) -> tuple[pd.DataFrame, dict[str, Path]]:
+def _read_trials(path: Path, keep_split: bool = True) -> tuple[pd.DataFrame, dict[str, Path]]:
     "The trials as text, and the file of each image."
-    trials = read_table(path, ["image"]).drop(columns="unnamed: 0", errors="ignore")
+    trials = read_table(path, ["image"]).drop(columns=["unnamed: 0", *["split"] * (not keep_split)], errors="ignore")
     if trials.empty:
         raise ValueError(f"{path} lists no trials")
     for column in trials.columns.intersection(["image", "split", "session", "group"]):
@@ -112,7 +112,7 @@ def _files(given: _Files, folder: Path, stem: str) -> list[Path]:
         return list_files(path for path in (folder / stem, folder / "responses.txt") if path.exists())
     return paths
 
-# %% ../../nbs/1_data/17_folder.ipynb #25cab714
+# %% ../../nbs/1_data/17_folder.ipynb #858bd7ce
 def read_folder(
     folder: PathLike,
     responses: _Files = None,  # files, a folder or a pattern; by default the folder's responses.*
@@ -123,10 +123,11 @@ def read_folder(
     align: str | None = None,  # for a mask on another grid: `space` resamples it, and `index` ignores the headers
     order: str | None = None,  # for flattened volumes: `C` as NumPy flattens them, or `F` as MATLAB does
     subject: int | str = 1,  # only recorded
+    keep_split: bool = True,  # False ignores the column `split`
 ) -> Dataset:
     "The dataset in `folder`. Its images stay in their files."
     folder = Path(folder)
-    trials, files = _read_trials(folder / "trials.csv")
+    trials, files = _read_trials(folder / "trials.csv", keep_split)
     stimuli = trials.drop_duplicates("image").filter(["image", "split", "group"]).reset_index(drop=True)
     if (path := folder / "categories.csv").exists():
         categories = _by_image(read_categories(folder), stimuli.image, f"The rows of {path}")
@@ -162,11 +163,11 @@ def read_folder(
         raise ValueError(f"In {folder} (trials.csv, {paths[0].name}): {error}") from error
 
 
-def load_dataset(path: PathLike) -> Dataset:
-    "Open a prepared file or a folder, whose name reports will call it by."
+def load_dataset(path: PathLike, keep_split: bool = True) -> Dataset:
+    "Open a prepared file or a folder, whose name reports will call it by. A folder's own split may be ignored."
     if not Path(path).exists():
         raise FileNotFoundError(f"There is no dataset file or folder {path}")
-    data = read_folder(path) if Path(path).is_dir() else read_dataset(path)
+    data = read_folder(path, keep_split=keep_split) if Path(path).is_dir() else read_dataset(path)
     data.meta["name"] = Path(path).resolve().name.removesuffix(".h5")
     return data
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Space', 'frame_for', 'ImageSpace']
 
-# %% ../../nbs/4_features/03_space.ipynb #466cecee
+# %% ../../nbs/4_features/03_space.ipynb #278b27c4
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import field
 from math import prod
@@ -24,9 +24,9 @@ from ..nets.extraction import Tap
 from ..nets.grid import Shape, pooled, pooled_shape
 from ..parts import Part, Training
 from ..solvers.training import Losses
-from ..task import Stimuli
+from ..task import Seen, Stimuli
 
-# %% ../../nbs/4_features/03_space.ipynb #abf5eaa7
+# %% ../../nbs/4_features/03_space.ipynb #acf9a7f1
 class Space(Part):
     "Any source of features."
 
@@ -90,6 +90,10 @@ class Space(Part):
         "Let go of the stimuli."
         self._stored = {}
         vars(self).pop("stimuli", None)
+
+    def seen(self) -> Seen:
+        "Once all is fitted: the images of other recordings whose responses it has learned from."
+        return Seen.of([])
 
     def sources(self, images: Images | None = None) -> dict[str, str]:
         "A digest of what lies behind each setting that is a path, an array or a module, for these training `images`."

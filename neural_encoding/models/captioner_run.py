@@ -30,7 +30,7 @@ from .saving import describe_fit, read_parts, run_of, write_run
 from ..parts import as_json
 from ..progress import say
 
-# %% ../../nbs/4_models/55_captioner_run.ipynb #9282c2af
+# %% ../../nbs/4_models/55_captioner_run.ipynb #850c8f2b
 def _captioned(data: Dataset | PathLike) -> Dataset:
     if not isinstance(data, Dataset) and Path(data).is_dir() and not Path(data, "trials.csv").exists():
         corpus = Corpus.read(data)
@@ -53,9 +53,11 @@ def fit_captioner(
 ) -> Captioner | Pretrained:
     "Train a captioner with the settings in `values`, on a dataset or on a folder with only `images/` and captions."
     settings, place = recipe_of("captioner", values).parse(values, "captioner"), choose_device(device)
+    if settings.borrow:
+        raise ValueError("A captioner predicts no responses, so it has nothing to borrow")
     captioner: Any = fresh(CAPTIONER.assemble(settings)[0]["features"], place)
     require_size(data := _captioned(data))
-    config = describe_fit("captioner", as_json(dict(settings)), captioner.sources(data.images), data, [captioner])
+    config = describe_fit("captioner", as_json(settings.recorded()), captioner.sources(data.images), data, [captioner])
     with ExitStack() as stack:
         folder = stack.enter_context(claim(out, config, overwrite)) if out is not None else None
         if folder and folder.is_finished and not overwrite:

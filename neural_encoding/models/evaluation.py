@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate']
 
-# %% ../../nbs/4_models/54_evaluation.ipynb #330c61a5
+# %% ../../nbs/4_models/54_evaluation.ipynb #8635de50
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,10 +22,10 @@ from ..features.trials import Trials, trials_by_image
 from ..files import PathLike
 from ..large import copied
 from .model import Model
-from .posing import marks
 from .run import Run, score_table
+from ..task import marks
 
-# %% ../../nbs/4_models/54_evaluation.ipynb #6e9f8d35
+# %% ../../nbs/4_models/54_evaluation.ipynb #8f24408c
 def _has_responses_of(run: Run, data: Dataset, columns: pd.Series) -> bool:
     rows = pd.Index(data.stimuli.image.astype(str)).get_indexer(run.stimuli.image.astype(str))
     ours, theirs = copied(run.responses, rows >= 0), copied(data.responses, rows[rows >= 0], columns)
@@ -56,8 +56,10 @@ def evaluate(
     "The scores of each of the model's voxels on the test images of `data`, which it must not have been trained on."
     data = model.as_seen(open_dataset(data))
     images, ours = data.images.called(data.stimuli.image)[data.test], model.run.voxels
-    if seen := int(torch.isin(marks(images), model.units.trained_on.cpu()).sum()):
-        raise ValueError(f"{seen} of these {len(images)} test images were among the model's training images")
+    if seen := int(torch.isin(marks(images), model.units.seen.marks).sum()):
+        raise ValueError(
+            f"{seen} of these {len(images)} test images were among the model's training images, or its donors'"
+        )
     theirs = data.voxels.reset_index(names="place")
     named = pd.concat([theirs, theirs.assign(roi=theirs.get("roi_group", theirs.roi))])
     voxels = ours[["voxel", "roi"]].merge(named.drop_duplicates(["voxel", "roi"]), how="left")

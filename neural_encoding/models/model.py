@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_readout', 'Model']
 
-# %% ../../nbs/4_models/53_model.ipynb #a17d4a99
+# %% ../../nbs/4_models/53_model.ipynb #6e7f8424
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -38,10 +38,10 @@ from .settings import Settings
 from ..parts import Part, Training, as_json
 from ..progress import say, warn
 from ..readouts.needs import Job, Needs
-from ..task import batches_of
+from ..task import Seen, batches_of
 from ..workspace import ShareDone, Workspace, passing_folder
 
-# %% ../../nbs/4_models/53_model.ipynb #cbf923dd
+# %% ../../nbs/4_models/53_model.ipynb #06f1420a
 def as_readout(readout: Any) -> Any:
     "A readout, or the one of this name with its default settings."
     named = {kind.name: kind for key, kind in Part.kinds.items() if vars(kind).get("name") and key == kind.__name__}
@@ -53,12 +53,14 @@ def as_readout(readout: Any) -> Any:
 
 
 def _facts(spaces: Spaces, readout: Part) -> dict[str, Any]:
-    "What the parts have to report. Those of several spaces stand apart, but for a captioner's caveat."
+    "What the parts have to report. Those of several spaces stand apart, but for a captioner's caveat and the donors."
     each = {name: space.facts for name, space in spaces.by_name.items()}
     caveats = {key: value for facts in each.values() for key, value in facts.items() if key.startswith("captioner_")}
+    if donors := [donor for facts in each.values() for donor in facts.get("donors", [])]:
+        caveats |= {"donors": donors, "donor_images_dropped": sum(donor["dropped"] for donor in donors)}
     return (next(iter(each.values())) if len(each) == 1 else {"spaces": each} | caveats) | readout.facts
 
-# %% ../../nbs/4_models/53_model.ipynb #93d24ab3
+# %% ../../nbs/4_models/53_model.ipynb #d4fbaf34
 def _free_disk(out: PathLike | None, run: float) -> float:
     "The bytes free for the cache, which can drop what it holds, and for a folder that must at least hold the `run`."
     places = [cache_folder().resolve(), Path(out or cache_folder()).resolve()]
@@ -86,7 +88,9 @@ class Model(Fitted):
         self._given, self._readout, self.device = as_spaces(features), as_readout(readout), choose_device(device)
         self.name = self._readout.name or type(self._readout).__name__
         own = Settings.model_validate({"seed": seed, "nuisances": nuisances})
-        self.settings = SimpleNamespace(**as_json(dict(own) | {"features": self._given} | self._readout.settings()))
+        self.settings = SimpleNamespace(
+            **as_json(own.recorded() | {"features": self._given} | self._readout.settings())
+        )
 
     def fit(self, data: Dataset | PathLike, out: PathLike | None = None, overwrite: bool = False) -> Self:
         "Fit to the training images and score on the test images. With `out`, save there, and resume from there."
@@ -192,6 +196,8 @@ class Model(Fitted):
                 folder.begin()
             targets.workspace = Workspace(blocks or stack.enter_context(passing_folder()), job.block, self.device)
         readout.learn(spaces, targets)
+        if spaces.frame:  # a model that reads no pixels cannot be borrowed
+            units.remember(Seen.join([Seen.of([data.images[data.train]]), *(space.seen() for space in parts)]))
         self.spaces, self.readout, self.units, readout.held_out = spaces, readout, units.to(self.device), None
         history = readout.history or (parts[0].history if len(parts) == 1 else None)
         if (error := min((row.get("val_mse", 0) for row in history or []), default=0)) > 2:

@@ -65,7 +65,7 @@ def _on_any_features(readout: type[Readout], values: dict[str, Any]) -> Parts:
 def _regression(summary: str, readout: type[Readout]) -> Recipe:
     return Recipe(summary, (Network, readout, _Own), fixed={"tune": False}, build=partial(_on_any_features, readout))
 
-# %% ../../nbs/4_models/46_recipes.ipynb #1e27002d
+# %% ../../nbs/4_models/46_recipes.ipynb #8accc0cb
 DEFAULT_MEMBERS = (
     "rf-ridge:resnet50.tv_in1k",
     "rf-ridge:resnet50.tv_in1k:layers=layer2.1+layer3.0+layer3.2",
@@ -116,7 +116,7 @@ def _stack(values: dict[str, Any]) -> Parts:
         name, own = parse_member(member)
         if name in ("stack", "captioner"):
             raise ValueError(f"A {name} cannot be a member of a stack")
-        for key in own.keys() & {"features", "trial_features", "nuisances"}:
+        for key in own.keys() & {"features", "trial_features", "nuisances", "borrow"}:
             raise ValueError(f"Give {key} to the stack, and not to its member {name}")
         label = member if isinstance(member, str) else ":".join([name, *(f"{k}={v}" for k, v in own.items())])
         offered = {key: value for key, value in shared.items() if key in recipe_of(name).settings_type.model_fields}

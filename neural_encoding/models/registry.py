@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['create_model', 'default_model', 'with_captioner', 'fit', 'load_model']
 
-# %% ../../nbs/4_models/56_registry.ipynb #4f1ba9a1
+# %% ../../nbs/4_models/56_registry.ipynb #28b78e5a
 import os
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
@@ -14,6 +14,7 @@ from typing import Any
 from ..data.dataset import Dataset
 from ..data.folder import open_dataset
 from ..files import PathLike
+from .borrowing import with_donors
 from .captioner_run import fit_captioner, load_captioner
 from .model import Model
 from .recipes import PRETRAINED, recipe_of
@@ -22,15 +23,15 @@ from ..nets.describer import DEFAULT_CAPTIONER, is_pretrained_captioner
 from ..parts import as_json
 from ..progress import say
 
-# %% ../../nbs/4_models/56_registry.ipynb #c1e6e483
+# %% ../../nbs/4_models/56_registry.ipynb #a5490181
 def create_model(name: str, settings: dict[str, Any], device: str | None = None, memory: float | None = None) -> Model:
     "An unfitted model from its recipe, and settings given as values or as text."
     if name == "captioner":
         raise ValueError("A captioner predicts no responses, so it has no scores; train one with `fit` alone")
     recipe = recipe_of(name, settings)
     parsed = recipe.parse(settings, f"{name} with a pretrained captioner" if recipe is PRETRAINED.get(name) else name)
-    model = Model(*recipe.assemble(parsed), device=device, memory=memory)
-    model.name, model.settings = name, SimpleNamespace(**as_json(dict(parsed)))
+    model = Model(*with_donors(recipe.assemble(parsed), parsed.borrow), device=device, memory=memory)
+    model.name, model.settings = name, SimpleNamespace(**as_json(parsed.recorded()))
     return model
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunFolder', 'claim', 'read_weights', 'read_json']
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #60ee11cc
+# %% ../../nbs/4_models/43_run_folder.ipynb #ce460c42
 import json
 import shutil
 from collections import Counter
@@ -23,12 +23,14 @@ from torch import Tensor
 
 from ..data.formats.tables import read_text, write_table
 from ..files import PathLike, atomic_path, locked, write_array
-from .run import Run, config_if_run, undamaged
+from .run import Run, config_if_run
 from ..nets.records import tensors_digest
+from ..nets.tensor_files import read_tensors, write_tensors
+from ..files import undamaged
 from ..progress import say, warn
 from ..solvers.training import Snapshot
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #840eeb5a
+# %% ../../nbs/4_models/43_run_folder.ipynb #45021829
 _FILES = (
     *("weights.safetensors", "vocabulary.json", "voxels.csv", "scores.csv", "predictions.npy", "responses.npy"),
     *("stimuli.csv", "history.csv", "arrays.safetensors", "config.json", "parts.json", "checkpoint.safetensors"),
@@ -38,34 +40,6 @@ _FILES = (
 def _write_json(value: object, path: Path) -> None:
     with atomic_path(path) as partial:
         partial.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def _checksum(tensors: dict[str, Tensor]) -> str:
-    return tensors_digest(tensors[name] for name in sorted(tensors))
-
-
-def _write_tensors(tensors: dict[str, Tensor], path: Path, **notes: str) -> None:
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    uses = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())  # safetensors refuses sharing
-    tensors = {
-        name: one.clone() if uses[one.untyped_storage().data_ptr()] > 1 else one for name, one in tensors.items()
-    }
-    with atomic_path(path) as partial:
-        partial.touch()
-        mode = partial.stat().st_mode  # safetensors would leave the file readable by its owner alone
-        try:
-            safetensors.torch.save_file(tensors, partial, notes | {"checksum": _checksum(tensors)})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"Cannot write {path}: {error}") from error
-        partial.chmod(mode)
-
-
-def _read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    with undamaged(path), safetensors.safe_open(path, "pt") as file:
-        tensors, notes = safetensors.torch.load_file(path), file.metadata() or {}
-        if "checksum" in notes and notes["checksum"] != _checksum(tensors):
-            raise ValueError("its checksum is wrong")
-    return tensors, notes
 
 # %% ../../nbs/4_models/43_run_folder.ipynb #5297a93d
 _BEGINNINGS = {"history.csv": b"epoch,seconds,", "vocabulary.json": b'["<pad>",'}
@@ -103,7 +77,7 @@ def _move_run(source: Path, target: Path) -> None:
         else:
             (target / name).unlink()
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #c2830270
+# %% ../../nbs/4_models/43_run_folder.ipynb #0fee8c35
 class RunFolder:
     "A folder that `claim` has given to the fit that `config` describes."
 
@@ -128,7 +102,7 @@ class RunFolder:
         if not (path := self._work / "checkpoint.safetensors").exists():
             return None
         try:
-            tensors, notes = _read_tensors(path)
+            tensors, notes = read_tensors(path)
         except ValueError as error:
             warn(f"{error}. Training starts again")
             return None
@@ -139,13 +113,13 @@ class RunFolder:
         "Record an epoch."
         self.begin(["checkpoint.safetensors", "history.csv"])
         notes = {"fingerprint": self.config["fingerprint"], "history": json.dumps(snapshot.history)}
-        _write_tensors(snapshot.tensors, self._work / "checkpoint.safetensors", **notes)
+        write_tensors(snapshot.tensors, self._work / "checkpoint.safetensors", **notes)
         write_table(pd.DataFrame(snapshot.history), self._work / "history.csv")
 
     def finish(self, run: Run, weights: dict[str, Tensor], documents: dict[str, Any]) -> None:
         "Replace whatever run was here. Each of the `documents` becomes a JSON file of its name."
         aside = self.path / ".partial-run"
-        _write_tensors(weights, aside / "weights.safetensors")
+        write_tensors(weights, aside / "weights.safetensors")
         tables = {"voxels": run.voxels, "scores": run.scores, "stimuli": run.stimuli, "history": run.history}
         for name, table in tables.items():
             if table is not None:
@@ -230,10 +204,10 @@ def claim(path: PathLike, config: dict[str, Any], overwrite: bool = False) -> It
             if is_new and not _contents(path):
                 shutil.rmtree(path, ignore_errors=True)
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #921dc6c3
+# %% ../../nbs/4_models/43_run_folder.ipynb #ee46a153
 def read_weights(folder: PathLike) -> dict[str, Tensor]:
     "A run's weights."
-    return _read_tensors(Path(folder, "weights.safetensors"))[0]
+    return read_tensors(Path(folder, "weights.safetensors"))[0]
 
 
 def read_json(path: Path) -> Any:

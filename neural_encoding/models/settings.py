@@ -5,20 +5,24 @@
 # %% auto #0
 __all__ = ['Settings', 'make', 'Recipe']
 
-# %% ../../nbs/4_models/45_settings.ipynb #9230e7c9
+# %% ../../nbs/4_models/45_settings.ipynb #26cafe44
 import difflib
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError, create_model
+from pydantic import BeforeValidator, BaseModel, Field, ValidationError, create_model
 
 from ..features.space import Space
 from ..parts import CHECKED, Names
 from ..readouts.readout import Readout
 
-# %% ../../nbs/4_models/45_settings.ipynb #ec44af88
+# %% ../../nbs/4_models/45_settings.ipynb #919d59fc
+def _as_list(given: Any) -> list[Any]:
+    return [*given] if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
 class Settings(BaseModel):
     "The settings of every model."
 
@@ -28,6 +32,12 @@ class Settings(BaseModel):
     "Fixes random weights, the order of batches and dropout; never the test or validation images."
     nuisances: Names = Field([])
     "Columns of the trials, such as `run,pupil`, whose effects are taken out of the responses."
+    borrow: Annotated[list[Any], BeforeValidator(_as_list)] = Field([])
+    "Other recordings to learn from: datasets or runs. On the command line, `--borrow PATH` for each."
+
+    def recorded(self) -> dict[str, Any]:
+        "As a run records them, and as they make its fingerprint: `borrow` only if there are donors."
+        return {name: value for name, value in self if name != "borrow" or value}
 
 
 type Parts = tuple[dict[str, Space], Readout]

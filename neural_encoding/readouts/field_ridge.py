@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['candidate_fields', 'principal_maps', 'FieldHead', 'FieldRidge']
 
-# %% ../../nbs/4_readouts/24_field_ridge.ipynb #2abe13d5
+# %% ../../nbs/4_readouts/24_field_ridge.ipynb #24930d6f
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -19,7 +19,13 @@ from ..data.trials import Rows
 from ..hardware import product
 from ..nets.extraction import Tap
 from ..nets.grid import grid_positions
-from ..nets.linear import LinearHead, channel_gain, large_tensor, projected, signed_root
+from neural_encoding.nets.linear import (
+    LinearHead,
+    large_tensor,
+    principal_channels,
+    projected,
+    signed_root,
+)
 from ..parts import Count
 from ..progress import track
 from .linear import Block, Heads, read_rows
@@ -28,10 +34,10 @@ from .readout import Features, label, shape_of
 from .regression import in_blocks, solve_ridge
 from ..solvers.field_ridge import field_bases, fit_fields
 from ..solvers.field_weights import FieldWeights
-from ..solvers.spectrum import Tensors, lower_gram
+from ..solvers.spectrum import Tensors
 from ..task import HeldOut, Targets, batches_of
 
-# %% ../../nbs/4_readouts/24_field_ridge.ipynb #0d952594
+# %% ../../nbs/4_readouts/24_field_ridge.ipynb #a420e7f0
 def candidate_fields() -> Tensor:
     "The `(16, 3)` x, y and size: the plain mean, the whole image, its middle, then grids of 2 x 2 and 3 x 3."
     grids = [(1, 0.0, np.inf), (1, 0.0, 9.0), (1, 0.0, 0.3), (2, 0.15, 0.22), (3, 0.22, 0.15)]
@@ -47,10 +53,7 @@ def principal_maps(features: Features, tap: Tap, rows: Rows, n_channels: int) ->
 
     n_positions = prod(shape_of(tap, features)[:2])
     sample = torch.cat([roots(batch) for batch in batches_of(rows[:: -(-len(rows) * n_positions // 2**15)])])
-    sample = sample.sub_(sample.mean(dim=0)).flatten(0, 1)
-    covariance = lower_gram(sample.T.contiguous()) / len(sample)
-    scale = channel_gain(covariance.diagonal().sqrt())
-    projection = scale[:, None] * torch.linalg.eigh(covariance * scale * scale[:, None])[1][:, -n_channels:]
+    projection = principal_channels(sample, n_channels)
     maps = sample.new_empty(len(rows), n_positions, projection.shape[1])
     for part, batch in zip(maps.tensor_split(-(-len(rows) // 64)), batches_of(rows)):
         part.copy_(product(roots(batch).flatten(0, 1), projection).view_as(part))
@@ -96,7 +99,7 @@ def _energy(head: FieldHead | LinearHead, sides: tuple[int, ...]) -> Tensor:
         energy[voxels.cpu()] = torch.linalg.vector_norm(weights, dim=2).cpu()
     return energy.unflatten(1, sides)
 
-# %% ../../nbs/4_readouts/24_field_ridge.ipynb #a5457bd1
+# %% ../../nbs/4_readouts/24_field_ridge.ipynb #1da22fc8
 class FieldRidge(Heads):
     "Ridge on all layers, under a receptive field per voxel and layer."
 

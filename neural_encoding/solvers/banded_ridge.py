@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['candidate_mixes', 'BandedFit', 'fit_banded_ridge', 'split_r2']
 
-# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #329bebea
+# %% ../../nbs/3_solvers/40_banded_ridge.ipynb #5a945dfa
 from collections.abc import Sequence
 from functools import partial
 from itertools import batched, combinations
@@ -20,6 +20,7 @@ from ..hardware import product
 from ..memory import reusing_memory, voxel_blocks
 from .gaps import cells, centre_responses, cohorts, run_of
 from .groups import FEW_GROUPED, group_numbers, grouped_share
+from ..hardware import lower_gram
 from neural_encoding.solvers.spectrum import (
     Keep,
     Spectrum,
@@ -27,7 +28,6 @@ from neural_encoding.solvers.spectrum import (
     afresh,
     decompose,
     kernel_basis,
-    lower_gram,
     name_of,
 )
 

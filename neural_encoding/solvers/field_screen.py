@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shared_axes', 'shortlist_fields']
 
-# %% ../../nbs/3_solvers/34_field_screen.ipynb #0aa42a33
+# %% ../../nbs/3_solvers/34_field_screen.ipynb #cfc5153e
 from collections.abc import Iterable
 
 import torch
@@ -14,7 +14,8 @@ from torch import Tensor
 from ..hardware import product
 from ..memory import reusing_memory
 from .gaps import centre_responses
-from .spectrum import Basis, lower_gram
+from .spectrum import Basis
+from ..hardware import lower_gram
 
 # %% ../../nbs/3_solvers/34_field_screen.ipynb #9ddca9c6
 def shared_axes(sample: Tensor, n_components: int) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FieldFit', 'search_fields']
 
-# %% ../../nbs/3_solvers/34_field_search.ipynb #41ba3de2
+# %% ../../nbs/3_solvers/34_field_search.ipynb #114e327e
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from ..hardware import product
 from ..memory import reusing_memory, voxel_blocks
 from .gaps import cells, centre_responses, cohorts, fill_gaps, run_of
 from .groups import group_numbers
-from .spectrum import lower_gram
+from ..hardware import lower_gram
 
 # %% ../../nbs/3_solvers/34_field_search.ipynb #e9dad8e2
 _TERMS = 16

@@ -123,7 +123,7 @@ def _roi_sets(opened: DigestedData | None, wanted: list[str] | None, apart: bool
         return [None]
     return [(roi,) for roi in wanted] if apart else [tuple(wanted)]
 
-# %% ../../nbs/7_interfaces/82_study_plan.ipynb #3e6823e0
+# %% ../../nbs/7_interfaces/82_study_plan.ipynb #9425bbee
 def _without_paths(settings: dict[str, Any], inputs: dict[str, str]) -> dict[str, Any]:
     "So that a study can be moved: the digests in `inputs` stand for the files."
     features = {name: one for name, one in (settings.get("features") or {}).items() if not isinstance(one, str)}
@@ -145,6 +145,8 @@ def plan_fits(config: StudyConfig, base: Path, out: Path, allow_missing: bool = 
         def located(key: str, value: Any) -> Any:
             if isinstance(value, dict):
                 return {k: located("file" if key == "features" else k, one) for k, one in value.items()}
+            if key == "borrow":
+                return [located("file", one) for one in value]
             scheme = "local-dir:" * (key == "backbone" and str(value).startswith("local-dir:"))
             is_folder = key == "language_model" and locate(value).is_dir()
             if not (isinstance(value, Path) or key == "file" or scheme or is_folder):
@@ -152,7 +154,7 @@ def plan_fits(config: StudyConfig, base: Path, out: Path, allow_missing: bool = 
             paths.append(locate(str(value).removeprefix(scheme)))
             return f"{scheme}{paths[-1]}"
 
-        settings = located("", dict(parsed))
+        settings = located("", parsed.recorded())
         if allow_missing and not all(path.exists() for path in paths):
             return settings, {}
         return settings, create_model(str(entry.model), settings, "cpu").sources()
