@@ -31,12 +31,9 @@ if TYPE_CHECKING:
     from neural_encoding.data.simulation import simulate as simulate
     from neural_encoding.data.subjects import combine as combine
     from neural_encoding.features.attended import AttendedMaps as AttendedMaps
+    from neural_encoding.features.borrowed import Borrowed as Borrowed
     from neural_encoding.features.descriptions import PretrainedSentences as PretrainedSentences
     from neural_encoding.features.descriptions import PretrainedStates as PretrainedStates
-    from neural_encoding.features.borrowed import Borrowed as Borrowed
-    from neural_encoding.readouts.solved_atten_rf import SolvedAttenRF as SolvedAttenRF
-    from neural_encoding.study.curves import learning_curve as learning_curve
-    from neural_encoding.plots.curves import plot_learning_curve as plot_learning_curve
     from neural_encoding.features.network import Network as Network
     from neural_encoding.features.plain import Gabor as Gabor
     from neural_encoding.features.plain import GNet as GNet
@@ -52,6 +49,7 @@ if TYPE_CHECKING:
     from neural_encoding.models.registry import load_model as load_model
     from neural_encoding.models.run import read_run as read_run
     from neural_encoding.models.run import roi_summary as roi_summary
+    from neural_encoding.plots.curves import plot_learning_curve as plot_learning_curve
     from neural_encoding.plots.maps import plot_map as plot_map
     from neural_encoding.progress import NeuralEncodingWarning as NeuralEncodingWarning
     from neural_encoding.readouts.atten_rf import AttenRF as AttenRF
@@ -64,10 +62,12 @@ if TYPE_CHECKING:
     from neural_encoding.readouts.regression import LayerRidge as LayerRidge
     from neural_encoding.readouts.regression import Regression as Regression
     from neural_encoding.readouts.regression import Sparse as Sparse
+    from neural_encoding.readouts.solved_atten_rf import SolvedAttenRF as SolvedAttenRF
     from neural_encoding.report.writing import write_report as write_report
     from neural_encoding.solvers.estimators import BandedRidge as BandedRidge
     from neural_encoding.solvers.estimators import Ridge as Ridge
     from neural_encoding.solvers.estimators import Romp as Romp
+    from neural_encoding.study.curves import learning_curve as learning_curve
     from neural_encoding.study.folds import cross_validate as cross_validate
     from neural_encoding.study.running import run_study as run_study
 

@@ -17,7 +17,7 @@ import neural_encoding
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/7_interfaces/70_console.ipynb #df6e32a5
+# %% ../../nbs/7_interfaces/70_console.ipynb #d16c5c67
 app = typer.Typer(
     help="Predict how visual cortex responds to an image.",
     no_args_is_help=True,
@@ -39,7 +39,7 @@ def _options(
     pass
 
 
-Borrow = Annotated[list[Path] | None, typer.Option(metavar="DATA|RUN", help="Another recording to learn from; repeat it.")]
+Borrow = Annotated[list[Path] | None, typer.Option(metavar="DATA|RUN", help="A recording to learn from too.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is at --out.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default a card, if one works.")]
 Memory = Annotated[float | None, typer.Option(metavar="GB", help="The most to hold. By default, all that is free.")]

@@ -71,7 +71,7 @@ def train_core(core: SharedCore, inputs: list[Tensor], targets: list[Tensor], he
         _SCHEDULE,
     )
 
-# %% ../../nbs/4_features/14_borrowed.ipynb #f58e3370
+# %% ../../nbs/4_features/14_borrowed.ipynb #bf562974
 _LAYERS = ("core", "voxels")
 
 
@@ -106,10 +106,8 @@ class Borrowed(Network):
         ]
 
     def learn(self) -> None:
-        dropped = sum(donor["dropped"] for donor in self.facts["donors"])
-        say(
-            f"Dropped {dropped} of the donors' {dropped + sum(len(one.images) for one in self._donors)} images as test images"
-        )
+        dropped, kept = (sum(donor[key] for donor in self.facts["donors"]) for key in ("dropped", "images"))
+        say(f"Dropped {dropped} of the donors' {dropped + kept} images as test images")
         described = [self.network.digest(), str(self.dtype), str(self.below), str(self.shared), str(_SCHEDULE)]
         folder = cache_folder() / "fits" / digest(*described, *(donor.digest() for donor in self._donors))
         folder.mkdir(parents=True, exist_ok=True)

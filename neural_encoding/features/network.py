@@ -46,7 +46,7 @@ def layers_of(backbone: Backbone, names: Sequence[str]) -> list[str]:
     backbone.require_layers(layers)
     return layers
 
-# %% ../../nbs/4_features/04_network.ipynb #bd09e4c7
+# %% ../../nbs/4_features/04_network.ipynb #80d829ee
 class Network(ImageSpace):
     "The layers of a network."
 
@@ -87,8 +87,8 @@ class Network(ImageSpace):
         last, order = self.network.stages[-1], list(self.network.shapes)
         if self.tune and not self.core.is_tuned:
             warn(f"{self.network.architecture} has no last stage that can be tuned on its own, so it stays frozen")
-        late = [layer for layer in self.shapes if layer and order.index(layer) > order.index(self.core.tap.layer)]
-        if self.core.is_tuned and training is not self and late != [last]:
+        late = (layer for layer in self.shapes if layer and order.index(layer) > order.index(self.core.tap.layer))
+        if self.core.is_tuned and training is not self and [*late] != [last]:
             raise ValueError(f"With tune, the layers must be {last} and any before it, not {', '.join(self.shapes)}")
         self.facts["module" if self.network.is_own else "architecture"] = self.network.architecture
         self.facts |= {"layers": list(self.shapes), "tuned": [last] * self.core.is_tuned}

@@ -14,18 +14,20 @@ import torch
 from torch import Tensor, nn
 
 from ..data.dataset import Dataset
-from ..data.images import Images, require_full_range
+from ..data.images import require_full_range
 from ..data.trials import Responses, mean_and_sd
 from ..large import copied
 from .run_folder import RunFolder
 from ..progress import warn
-from ..task import Seen, marks, Stimuli, Targets
+from ..task import Seen, Stimuli, Targets, marks
 
 # %% ../../nbs/4_models/44_posing.ipynb #e4fb0760
 class Units(nn.Module):
     "From standardised distinct voxels to the dataset's columns and units; and marks of the training images."
 
-    def __init__(self, columns: Tensor, mean: Tensor, sd: Tensor, trained_on: Tensor, thumbnails: Tensor | None = None) -> None:
+    def __init__(
+        self, columns: Tensor, mean: Tensor, sd: Tensor, trained_on: Tensor, thumbnails: Tensor | None = None
+    ) -> None:
         super().__init__()
         self.columns, self.mean, self.sd = nn.Buffer(columns), nn.Buffer(mean), nn.Buffer(sd)
         self.remember(Seen(trained_on, Seen.of([]).thumbnails if thumbnails is None else thumbnails))

@@ -7,8 +7,8 @@ __all__ = ['FORMAT', 'score_table', 'overall_name', 'roi_summary', 'Run', 'confi
 
 # %% ../../nbs/4_models/42_run.ipynb #32cc761d
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from .. import metrics
 from ..data.formats.tables import read_text, read_written_table
 from ..data.trials import Responses
-from ..files import undamaged, PathLike
+from ..files import PathLike, undamaged
 from ..large import load_array
 
 # %% ../../nbs/4_models/42_run.ipynb #cc7b5498

@@ -8,7 +8,6 @@ __all__ = ['RunFolder', 'claim', 'read_weights', 'read_json']
 # %% ../../nbs/4_models/43_run_folder.ipynb #ce460c42
 import json
 import shutil
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,11 +21,9 @@ import safetensors.torch
 from torch import Tensor
 
 from ..data.formats.tables import read_text, write_table
-from ..files import PathLike, atomic_path, locked, write_array
+from ..files import PathLike, atomic_path, locked, undamaged, write_array
 from .run import Run, config_if_run
-from ..nets.records import tensors_digest
 from ..nets.tensor_files import read_tensors, write_tensors
-from ..files import undamaged
 from ..progress import say, warn
 from ..solvers.training import Snapshot
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..hardware import lower_gram, product
 from ..large import large_array
 
-# %% ../../nbs/2_nets/29_linear.ipynb #413eb786
+# %% ../../nbs/2_nets/29_linear.ipynb #2e667194
 def signed_root(values: Tensor) -> Tensor:
     "A square root that keeps the sign, and has a finite slope at 0."
     return values * (values.abs() + 1e-6).rsqrt()
@@ -33,7 +33,7 @@ def channel_gain(sd: Any) -> Any:
 
 
 def principal_channels(sample: Tensor, n_components: int) -> Tensor:
-    "The projection of standardised channels on their largest components. It centres the `(n, n_positions, n_channels)` sample."
+    "The largest components of the standardised channels of `(n, n_positions, n_channels)` maps, which it centres."
     sample = sample.sub_(sample.mean(dim=0)).flatten(0, 1)
     covariance = lower_gram(sample.T.contiguous()) / len(sample)
     scale = channel_gain(covariance.diagonal().sqrt())

@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 
 from .style import legend, new_figure, palette, plain
 
-# %% ../../nbs/6_plots/63_curves.ipynb #2f239d37
+# %% ../../nbs/6_plots/63_curves.ipynb #a213d018
 def plot_learning_curve(curve: pd.DataFrame) -> Figure:
-    "The table from `learning_curve`. Colours are numbers of repeats, dashes are fits with donors, and bands are intervals."
+    "The table from `learning_curve`. Colours are repeats, dashes are fits with donors, and bands are intervals."
     rois, colours, sizes = curve.groupby("roi", sort=False), palette(curve.repeats), sorted({*curve.images})
     down, across = ceil(len(rois) / 4), min(4, len(rois))
     figure = new_figure(2.2 + 3 * across, 0.5 + 2.6 * down, "Learning curve", bool(curve.simulated.any()))

@@ -16,11 +16,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..hardware import product
+from ..hardware import lower_gram, product
 from ..memory import reusing_memory, voxel_blocks
 from .gaps import cells, centre_responses, cohorts, run_of
 from .groups import FEW_GROUPED, group_numbers, grouped_share
-from ..hardware import lower_gram
 from neural_encoding.solvers.spectrum import (
     Keep,
     Spectrum,

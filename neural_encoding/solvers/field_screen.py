@@ -11,11 +11,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..hardware import product
+from ..hardware import lower_gram, product
 from ..memory import reusing_memory
 from .gaps import centre_responses
 from .spectrum import Basis
-from ..hardware import lower_gram
 
 # %% ../../nbs/3_solvers/34_field_screen.ipynb #9ddca9c6
 def shared_axes(sample: Tensor, n_components: int) -> Tensor:

@@ -14,11 +14,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..hardware import product
+from ..hardware import lower_gram, product
 from ..memory import reusing_memory, voxel_blocks
 from .gaps import cells, centre_responses, cohorts, fill_gaps, run_of
 from .groups import group_numbers
-from ..hardware import lower_gram
 
 # %% ../../nbs/3_solvers/34_field_search.ipynb #e9dad8e2
 _TERMS = 16
