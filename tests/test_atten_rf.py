@@ -128,9 +128,9 @@ def test_a_tuned_backbone_is_not_solved_in_closed_form(small):
         ne.fit(small, **TINY, closed_form=True)
 
 
-def test_a_captioner_does_not_stop_while_it_says_the_same_of_every_image(small, caplog):
+def test_a_captioner_does_not_stop_while_it_says_the_same_of_every_image(small):
     """Blank images give it nothing to go by, and at this rate the loss stalls at once."""
     blank = ne.Dataset.from_arrays(np.zeros((60, 48, 48, 3), np.uint8), small.responses, captions=small.captions)
-    stalled = ne.fit(blank, "captioner", **TINY | {"epochs": 4, "tune": False}, patience=1, learning_rate=1e-12)
+    with pytest.warns(ne.NeuralEncodingWarning, match="still repeats itself"):
+        stalled = ne.fit(blank, "captioner", **TINY | {"epochs": 4, "tune": False}, patience=1, learning_rate=1e-12)
     assert [row["degenerate"] for row in stalled.history] == [1] * 4
-    assert "still repeats itself" in caplog.text
