@@ -71,7 +71,7 @@ def train_core(core: SharedCore, inputs: list[Tensor], targets: list[Tensor], he
         _SCHEDULE,
     )
 
-# %% ../../nbs/4_features/14_borrowed.ipynb #bf562974
+# %% ../../nbs/4_features/14_borrowed.ipynb #c822f087
 _LAYERS = ("core", "voxels")
 
 
@@ -85,7 +85,7 @@ class Borrowed(Network):
         super().build()
         self._depths = [Tap(layer, 8) for layer in layers_of(self.network, self.layers or ["depths"])]
         self.below = self._depths if self.layers else self._depths[-4:]
-        n_voxels, channels = self.layout["n_voxels"], [self.network.shapes[tap.layer][2] for tap in self.below]  # type: ignore[index]
+        n_voxels, channels = self.layout["n_voxels"], [self.network.shapes[tap.layer][2] for tap in self.below]
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
             self.shared = SharedCore(channels, n_voxels).to(self.device).eval()
