@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/0_basics/00_package.ipynb #a7ec628b
+# %% ../nbs/0_basics/00_package.ipynb #c6e4b54b
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from neural_encoding.features.network import Network as Network
     from neural_encoding.features.plain import Gabor as Gabor
     from neural_encoding.features.plain import GNet as GNet
+    from neural_encoding.features.pyramid import Pyramid as Pyramid
     from neural_encoding.features.space import ImageSpace as ImageSpace
     from neural_encoding.features.states import CaptionStates as CaptionStates
     from neural_encoding.features.states import Sentences as Sentences
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from neural_encoding.readouts.banded import Banded as Banded
     from neural_encoding.readouts.field_ridge import FieldRidge as FieldRidge
     from neural_encoding.readouts.flexible import FlexibleFields as FlexibleFields
+    from neural_encoding.readouts.fused_fields import FusedFields as FusedFields
     from neural_encoding.readouts.gaussian import GaussianFields as GaussianFields
     from neural_encoding.readouts.mix import Mix as Mix
     from neural_encoding.readouts.readout import Readout as Readout
@@ -74,7 +76,7 @@ if TYPE_CHECKING:
 # %% ../nbs/0_basics/00_package.ipynb #0b4a9afe
 keep_to_cpu_limit()
 
-# %% ../nbs/0_basics/00_package.ipynb #91f14506
+# %% ../nbs/0_basics/00_package.ipynb #bcd9d469
 _HOMES = {
     "Dataset": "data.dataset",
     "load_dataset": "data.folder",
@@ -92,6 +94,8 @@ _HOMES = {
     "evaluate": "models.evaluation",
     "Model": "models.model",
     "Network": "features.network",
+    "Pyramid": "features.pyramid",
+    "FusedFields": "readouts.fused_fields",
     "Table": "features.table",
     "Trials": "features.trials",
     "Gabor": "features.plain",

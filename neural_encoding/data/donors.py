@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['MOST_VOXELS', 'Donor']
 
-# %% ../../nbs/1_data/48_donors.ipynb #74bd9f83
+# %% ../../nbs/1_data/48_donors.ipynb #8ac9191f
 from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from .captions import coco_id
-from .copies import may_show
+from ..cache import cached_arrays
+from .captions import coco_id, has_id_among
+from .copies import glimpses, may_show
 from .dataset import Dataset
 from .folder import load_dataset
 from .images import Images
@@ -21,7 +22,7 @@ from .trials import Responses, mean_and_sd
 from ..files import PathLike, digest
 from ..large import copied
 
-# %% ../../nbs/1_data/48_donors.ipynb #a3f7cc62
+# %% ../../nbs/1_data/48_donors.ipynb #ba01fe76
 MOST_VOXELS = 256
 
 
@@ -32,6 +33,7 @@ class Donor(NamedTuple):
     images: Images
     responses: Responses
     coco_ids: list[int | None]
+    glimpses: np.ndarray
 
     @classmethod
     def of(cls, given: Dataset | PathLike) -> Self:
@@ -47,20 +49,19 @@ class Donor(NamedTuple):
             voxels = voxels.iloc[np.linspace(0, len(voxels) - 1, MOST_VOXELS).round().astype(int)]
         everything = replace(data.select_voxels(voxels.index), stimuli=data.stimuli.assign(split="train"))
         ids = data.stimuli.get("coco_id", data.stimuli.image.map(coco_id))
-        return cls(name, data.images.digested(), copied(everything.without_artefacts()[0]), [*ids])
+        images = data.images.digested()
+        small = cached_arrays(digest("glimpses", images.digest()), lambda: {"glimpses": glimpses(images)})["glimpses"]
+        return cls(name, images, copied(everything.without_artefacts()[0]), [*ids], small)
 
     def without(self, images: Images, stimuli: pd.DataFrame) -> Self:
         "Less the test `images`, which the rows of `stimuli` describe, and anything that looks like one."
-        ids = {*map(coco_id, stimuli.image), *stimuli.get("coco_id", [])} - {None}
-        is_test = may_show(self.images, images) | [pd.notna(one) and one in ids for one in self.coco_ids]
-        kept = np.flatnonzero(~is_test)
+        kept = np.flatnonzero(~(may_show(self.glimpses, images) | has_id_among(self.coco_ids, stimuli)))
         if len(kept) < 20:
             raise ValueError(
                 f"A donor needs 20 images that are not this fit's test images, and {self.name} has {len(kept)}"
             )
-        return self._replace(
-            images=self.images[kept], responses=self.responses[kept], coco_ids=[self.coco_ids[row] for row in kept]
-        )
+        ids = [self.coco_ids[row] for row in kept]
+        return type(self)(self.name, self.images[kept], self.responses[kept], ids, self.glimpses[kept])
 
     def targets(self) -> Responses:
         "The z-scores of the voxels that vary."

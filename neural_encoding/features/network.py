@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['layers_of', 'Network']
 
-# %% ../../nbs/4_features/04_network.ipynb #f06e3025
+# %% ../../nbs/4_features/04_network.ipynb #1c4527a1
 import re
 from collections.abc import Sequence
 from itertools import pairwise
@@ -18,19 +18,19 @@ from torch import Tensor, nn
 
 from ..data.images import Images
 from ..data.trials import Rows
-from .cache import cached_features, count_missing, pretrained_digest
+from .cache import Source, cached, count_lacking, pretrained_digest, source_of
 from .space import ImageSpace, frame_for
 from ..hardware import Precision, choose_dtype, true_float32
 from ..nets.backbone import Backbone
 from ..nets.core import Core
 from ..nets.extraction import Extractor, Tap
-from ..nets.grid import pooled
+from ..nets.grid import Shape, pooled
 from ..nets.records import source_digest
 from ..parts import Names, Training
 from ..progress import warn
 from ..task import Stimuli
 
-# %% ../../nbs/4_features/04_network.ipynb #61f0f5ae
+# %% ../../nbs/4_features/04_network.ipynb #418d6e91
 def layers_of(backbone: Backbone, names: Sequence[str]) -> list[str]:
     "The layers that `names` stand for."
     pattern = r"act1|stem|(layer\d|blocks|stages\.\d+|stages\.\d+\.blocks)\.\d+"
@@ -40,20 +40,23 @@ def layers_of(backbone: Backbone, names: Sequence[str]) -> list[str]:
     inside = [[b for b in blocks if order(start) < order(b) < order(end)] for start, end in pairwise(backbone.stages)]
     depths = sorted([*backbone.stages, *(run[(len(run) - 1) // 2] for run in inside if len(run) > 4)], key=order)
     words = {"stages": backbone.stages, "last": backbone.stages[-1:], "blocks": thinned, "depths": depths}
+    early = backbone.stages[: max(1, len(backbone.stages) - 2)]
+    after = next(iter(inside[len(early) - 1 :]), [])
+    words["middle"] = early + after[:1] + [block for block in after[1:] if block in depths]
     if backbone.is_own:  # whose own names come first
         words = {word: layers for word, layers in words.items() if word not in backbone.shapes}
     layers = list(dict.fromkeys(layer for name in names for layer in words.get(name, [name])))
     backbone.require_layers(layers)
     return layers
 
-# %% ../../nbs/4_features/04_network.ipynb #80d829ee
+# %% ../../nbs/4_features/04_network.ipynb #1cc46973
 class Network(ImageSpace):
     "The layers of a network."
 
     backbone: str | nn.Module = "resnet50.tv_in1k"
     "A timm name or `alexnet`; in Python, also your own module."
     layers: Annotated[Names, Field(min_length=1)] | None = None
-    "Names of layers, or `stages`, `last`, `blocks` or `depths` (stages, and long ones' middles). None is `stages`."
+    "Names of layers, or `stages`, `last`, `blocks`, `depths` or `middle`. None is `stages`."
     pretrained: bool = True
     "False starts from random weights."
     precision: Precision = "auto"
@@ -112,11 +115,16 @@ class Network(ImageSpace):
     def store(self, taps: Sequence[Tap], given: Any = None) -> None:
         self._cached(self.stimuli.images, self._behind(taps))
 
+    @property
+    def network_shapes(self) -> dict[str, Shape]:
+        "The shape of every layer that it could give."
+        return self.network.shapes  # type: ignore[return-value]
+
     def missing(self, taps: Sequence[Tap]) -> int:
         "How many of the stimuli `store` would run the network on, for want of their maps in the cache."
         opened = self._stored.get(self.stimuli.images, {})
         wanted = [tap for tap in self._frozen(self._behind(taps)) if tap not in opened]
-        return count_missing(self.network, wanted, self.dtype, self.stimuli.images) if wanted else 0
+        return max(count_lacking(source, self.stimuli.images) for source in self._sources(wanted)) if wanted else 0
 
     def read(self, rows: Rows, taps: Sequence[Tap]) -> list[Tensor]:
         sources = self._behind(taps)
@@ -148,8 +156,8 @@ class Network(ImageSpace):
         maps = [layer.flatten() for layer in Extractor(self.network, [*map(Tap, self.shapes)], torch.float32)(pixels)]
         return torch.cat([layer[:: -(-len(layer) // 37)] for layer in maps]).tolist()
 
-    def _extract(self, pixels: Tensor, taps: list[Tap]) -> list[Tensor]:
-        if self._extractor is None or self._extractor.taps != taps:
+    def _extract(self, pixels: Tensor, taps: Sequence[Tap]) -> list[Tensor]:
+        if self._extractor is None or self._extractor.taps != [*taps]:
             self._extractor = Extractor(self.network, taps, self.dtype)
         return self._extractor(pixels)
 
@@ -172,8 +180,13 @@ class Network(ImageSpace):
         frozen = self._frozen(taps)
         opened: dict[Tap, Any] = self._stored.setdefault(images, {})
         if missing := [tap for tap in dict.fromkeys(frozen) if tap not in opened]:
-            opened.update(zip(missing, cached_features(Extractor(self.network, missing, self.dtype), images)))
+            for source in self._sources(missing):
+                opened |= cached(source, images)
         return [opened[tap] for tap in frozen]
+
+    def _sources(self, taps: Sequence[Tap]) -> list[Source]:
+        "What fills the cache with frozen `taps`."
+        return [source_of(self.network, taps, self.dtype)]
 
     def _finish(self, frozen: Tensor, tap: Tap) -> Tensor:
         return pooled(self.core(frozen).unflatten(1, self.core.shape), tap.grid) if self._is_tuned(tap) else frozen

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['with_donors']
 
-# %% ../../nbs/4_models/55_borrowing.ipynb #c14b5bd9
+# %% ../../nbs/4_models/55_borrowing.ipynb #5f2aa45a
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,10 @@ from .run import config_if_run
 from .settings import Parts
 from ..readouts.banded import Banded
 from ..readouts.field_ridge import FieldRidge
+from ..readouts.fused_fields import FusedFields
 from ..readouts.mix import Mix
 
-# %% ../../nbs/4_models/55_borrowing.ipynb #74d441ab
+# %% ../../nbs/4_models/55_borrowing.ipynb #15b60333
 def _is_run(donor: Any) -> bool:
     if not isinstance(donor, Dataset | Fitted | str | os.PathLike):
         raise TypeError(f"A donor is a Dataset, a fitted model or the path of either, not {donor!r:.80}")
@@ -45,8 +47,12 @@ def with_donors(parts: Parts, donors: list[Any]) -> Parts:
         added["lent"] = Lent(runs)
     for name in added.keys() & spaces.keys():
         raise ValueError(f"The model has a space called {name!r} already; give your features another name")
-    if not added or isinstance(readout, Mix | FieldRidge) or (isinstance(readout, Banded) and len(spaces) > 1):
-        return added | spaces if isinstance(readout, FieldRidge) else spaces | added, readout
-    if len(spaces) > 1:
-        raise ValueError("ridge cannot weigh several spaces against donors; take banded-ridge or rf-ridge")
-    return spaces | added, Mix(dict.fromkeys(spaces, readout))
+    if not added:
+        return parts
+    if not isinstance(readout, Mix) and len(spaces) > 1:
+        if not isinstance(readout, FieldRidge | Banded):
+            raise ValueError("ridge cannot weigh several spaces against donors; take banded-ridge or rf-ridge")
+        return spaces | added, readout
+    mix = readout if isinstance(readout, Mix) else Mix(dict.fromkeys(spaces, readout))
+    readouts = mix.readouts | dict.fromkeys(added.keys() & {"borrowed"}, FusedFields(fuse=False))
+    return spaces | added, replace(mix, readouts=readouts, priors=dict.fromkeys(added, len(spaces)))

@@ -27,7 +27,7 @@ from ..parts import Training
 from ..readouts.needs import EPOCHS, Job, Needs, in_turn, readout_needs
 from ..readouts.readout import Readout
 
-# %% ../../nbs/4_models/49_needs.ipynb #c135b039
+# %% ../../nbs/4_models/49_needs.ipynb #9c828963
 def _space_needs(space: Any, taps: list[Any], job: Job, readout: Readout) -> Needs:
     n_images, n_weights = job.n_images + job.n_test, sum(weight.numel() for weight in space.net.parameters())
     stored = 4 * n_images * sum(prod(pooled_shape(space.shapes.get(tap.layer, (1, 1, 1)), tap.grid)) for tap in taps)
@@ -35,7 +35,7 @@ def _space_needs(space: Any, taps: list[Any], job: Job, readout: Readout) -> Nee
         return Needs(memory=4 * stored, kept=stored)
     if isinstance(space, Pretrained):  # in float32, with the copy in bfloat16 that a run keeps
         return Needs(0, 2 * n_weights + 5e8, stored, disk=n_images * space.bytes_an_image, run=2 * n_weights)
-    shapes = space.network.shapes if isinstance(space, Network) else space.shapes
+    shapes = space.network_shapes if isinstance(space, Network) else space.shapes
     largest, batch = max(map(prod, filter(None, shapes.values()))), min(64, n_images)
     at_once = min(16, batch) if isinstance(space, Network) else batch
     passing = (

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Named', 'DEFAULT_MEMBERS', 'MODELS', 'CAPTIONER', 'PRETRAINED', 'parse_member', 'recipe_of']
 
-# %% ../../nbs/4_models/46_recipes.ipynb #266962a0
+# %% ../../nbs/4_models/46_recipes.ipynb #a1009fbb
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from torch import nn
 from ..features.captioner import Captioner, Encoder
 from ..features.descriptions import PretrainedSentences, PretrainedStates
 from ..features.network import Network
+from ..features.pyramid import Pyramid
 from ..features.space import Space
 from ..features.spaces import as_spaces
 from ..features.states import CaptionStates, Sentences
@@ -28,6 +29,7 @@ from ..nets.describer import is_pretrained_captioner
 from ..parts import Listed, Names, Part
 from ..readouts.banded import Banded
 from ..readouts.field_ridge import FieldRidge
+from ..readouts.fused_fields import FusedFields
 from ..readouts.mix import Mix
 from ..readouts.readout import Readout
 from ..readouts.regression import LayerRidge, Sparse
@@ -127,7 +129,7 @@ def _stack(values: dict[str, Any]) -> Parts:
         seeds |= {label: settings.seed} if "seed" in own else {}
     return _own_spaces(values, spaces), Mix(readouts, seeds)
 
-# %% ../../nbs/4_models/46_recipes.ipynb #51a75bc5
+# %% ../../nbs/4_models/46_recipes.ipynb #c8bfda6c
 _VECTORS = {"layers": None, "reduce": "grid", "max_features": None}
 
 MODELS = {
@@ -143,6 +145,11 @@ MODELS = {
     ),
     "ridge": _regression("Ridge regression on the layer that suits each ROI.", LayerRidge),
     "rf-ridge": _regression("Ridge on all stages, under a receptive field per voxel and stage.", FieldRidge),
+    "pyramid": Recipe(
+        "Ridge on a network's layers at four scales, averaged over receptive fields.",
+        (Pyramid, FusedFields),
+        fixed={"tune": False},
+    ),
     "banded-ridge": _regression("Ridge on several spaces or layers, with a penalty for each.", Banded),
     "sentence-ridge": Recipe(
         "Ridge on a sentence embedding of the model's own caption.", (Sentences, LayerRidge), RESNET, _VECTORS

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['frame_of', 'Backbone']
 
-# %% ../../nbs/2_nets/20_backbone.ipynb #8e371df8
+# %% ../../nbs/2_nets/20_backbone.ipynb #cdad833e
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import pairwise
@@ -127,7 +128,7 @@ def _probes(n_images: int, frame: tuple[int, int]) -> Tensor:
     noise = torch.rand(n_images, *frame, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     return noise * torch.linspace(1, 0.2, frame[0], dtype=torch.float32)[:, None, None]
 
-# %% ../../nbs/2_nets/20_backbone.ipynb #2a94fb6c
+# %% ../../nbs/2_nets/20_backbone.ipynb #194c1b4a
 class Backbone(nn.Module):
     """A network by its name, or a copy of your own module, for images of `image_size`. It is always in eval mode.
 
@@ -174,6 +175,13 @@ class Backbone(nn.Module):
             backbone.record = record
             backbone.layouts = {layer: layout._replace(order=None) for layer, layout in backbone.layouts.items()}
         return backbone
+
+    def resized(self, frame: tuple[int, int]) -> Backbone:
+        "A twin for images of another size, which shares these weights."
+        twin = copy.deepcopy(self, {id(tensor): tensor for tensor in [*self.parameters(), *self.buffers()]})
+        twin.image_size = twin.frame = frame
+        twin._survey(twin._first_trace())
+        return twin
 
     @property
     def _weight(self) -> Tensor:

@@ -6,33 +6,16 @@
 __all__ = ['SharedCore']
 
 # %% ../../nbs/2_nets/35_shared_core.ipynb #b591067f
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
-from .linear import principal_channels, projected, signed_root
-
-# %% ../../nbs/2_nets/35_shared_core.ipynb #76ba982d
+# %% ../../nbs/2_nets/35_shared_core.ipynb #4dfd00a7
 class SharedCore(nn.Module):
-    "`n_members` cores of `width` channels on layers of `n_channels`, and readouts for `n_voxels`."
+    "`n_members` cores of `width` channels on fused maps of `n_inputs`, and readouts for `n_voxels`."
 
-    def __init__(
-        self,
-        n_channels: Sequence[int],
-        n_voxels: int,
-        grid: int = 8,
-        width: int = 48,
-        n_members: int = 4,
-        n_components: int = 192,
-    ) -> None:
+    def __init__(self, n_inputs: int, n_voxels: int, grid: int = 8, width: int = 64, n_members: int = 4) -> None:
         super().__init__()
         self.grid, self.n_members, total = grid, n_members, width * n_members
-        self.projections = nn.ParameterList(
-            nn.Parameter(torch.zeros(n, min(n, n_components)), False) for n in n_channels
-        )
-        n_inputs = sum(min(n, n_components) for n in n_channels)
-        self.mean = nn.Buffer(torch.zeros(grid, grid, n_inputs))
         self.first = nn.Linear(n_inputs, total)
         self.around = nn.Conv2d(total, total, 3, padding=1, groups=total)
         self.across = nn.Parameter(torch.randn(n_members, width, width) / width)
@@ -40,26 +23,14 @@ class SharedCore(nn.Module):
         self.weight = nn.Parameter(0.01 * torch.randn(n_members, n_voxels, width))
         self.bias = nn.Parameter(torch.zeros(n_members, n_voxels))
 
-    def calibrate(self, maps: Sequence[Tensor]) -> None:
-        "Find the components, their mean and their scale from a sample of each layer's `maps`."
-        for one, projection in zip(maps, self.projections):
-            roots = signed_root(one.float()).flatten(1, 2)
-            axes = principal_channels(roots, projection.shape[1])
-            projection.copy_(axes / (roots @ axes).std().clamp(min=1e-6))
-        self.mean.copy_(self.components(maps).mean(dim=0))
-
-    def components(self, maps: Sequence[Tensor]) -> Tensor:
-        "The layers' channels-last `maps` as the core's `(n_images, grid, grid, n_inputs)` input."
-        planes = [projected(one, projection).permute(0, 3, 1, 2) for one, projection in zip(maps, self.projections)]
-        on_grid = [nn.functional.adaptive_avg_pool2d(one, self.grid).permute(0, 2, 3, 1) for one in planes]
-        return torch.cat(on_grid, dim=3) - self.mean
-
     def forward(self, components: Tensor) -> Tensor:
         "The members' maps, side by side: `(n_images, grid, grid, n_members * width)`."
-        kept = nn.functional.dropout(torch.ones_like(components[:, :1, :1]), 0.25, self.training)  # whole channels
-        first = nn.functional.gelu(self.first(components * kept))
+        first = self._thinned(nn.functional.gelu(self.first(self._thinned(components))))
         around = self.around(first.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).unflatten(3, (self.n_members, -1))
         return first + nn.functional.gelu(torch.einsum("nyxmc,mcd->nyxmd", around, self.across).flatten(3))
+
+    def _thinned(self, maps: Tensor) -> Tensor:
+        return maps * nn.functional.dropout(torch.ones_like(maps[:, :1, :1]), 0.2, self.training)  # whole channels
 
     def respond(self, maps: Tensor, voxels: slice = slice(None)) -> Tensor:
         "Each member's `(n_images, n_members, n_voxels)` predictions from its `maps`."

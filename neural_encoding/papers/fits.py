@@ -5,10 +5,8 @@
 # %% auto #0
 __all__ = ['Fit', 'open_fit', 'study_runs', 'cached_fit', 'shuffled_control']
 
-# %% ../../nbs/8_papers/50_fits.ipynb #bd43042c
-import os
+# %% ../../nbs/8_papers/50_fits.ipynb #72a6e374
 import shutil
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..analysis.scores import require_name
-from ..cache import cache_folder, make_room
+from ..cache import cached_folder
 from ..data.dataset import Dataset
 from ..data.folder import open_dataset
 from ..data.formats.tables import read_written_table
-from ..files import PathLike, digest, locked
+from ..files import PathLike, digest
 from ..metrics import kept_epoch
 from ..models.model import Model
 from ..models.recipes import recipe_of
@@ -63,13 +61,11 @@ def study_runs(study: PathLike, model: str, subject: str | None = None, roi: str
     fits = fits[fits.seed == fits.seed.iloc[0]]
     return {Path(study, folder): Path(dataset) for folder, dataset in zip(fits.folder, fits.dataset)}
 
-# %% ../../nbs/8_papers/50_fits.ipynb #139c2cbc
+# %% ../../nbs/8_papers/50_fits.ipynb #19cebb37
 def cached_fit(data: Dataset, model: str, **settings: Any) -> Model:
     "Like `fit`, but made only once."
     unfitted, data = create_model(model, settings), replace(data, images=data.images.digested())
-    folder = cache_folder() / "fits" / digest(unfitted.describe(data)["fingerprint"], *unfitted.fetch())
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with locked(lock := folder.with_suffix(".lock")):
+    with cached_folder(digest(unfitted.describe(data)["fingerprint"], *unfitted.fetch())) as folder:
         try:
             fitted = unfitted.fit(data, folder)
         except ValueError, FileNotFoundError, FileExistsError:
@@ -77,9 +73,6 @@ def cached_fit(data: Dataset, model: str, **settings: Any) -> Model:
                 raise
             shutil.rmtree(folder)  # a damaged entry; any other cause comes up again
             fitted = create_model(model, settings).fit(data, folder)
-        with suppress(PermissionError):  # a colleague's entry in a shared cache
-            os.utime(folder)
-        make_room(0, [folder], lock)
     return fitted
 
 

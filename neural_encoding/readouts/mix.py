@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Mix']
 
-# %% ../../nbs/4_readouts/29_mix.ipynb #2cdb2f24
+# %% ../../nbs/4_readouts/29_mix.ipynb #180089e5
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field, InstanceOf
@@ -23,7 +23,7 @@ from .readout import Features, Readout
 from ..solvers.mixing import mixed
 from ..task import HeldOut, Targets
 
-# %% ../../nbs/4_readouts/29_mix.ipynb #6185b7d0
+# %% ../../nbs/4_readouts/29_mix.ipynb #9177c995
 class Mix(Readout):
     "A non-negative mix of readouts for each voxel."
 
@@ -33,6 +33,8 @@ class Mix(Readout):
     "By the name of the space that each reads. A space without one gets field ridge."
     seeds: dict[str, int] = Field({})
     "For the spaces that have a seed of their own."
+    priors: dict[str, Annotated[float, Field(gt=0)]] = Field({})
+    "How many members' worth of weight a space is expected to get, where that is not one."
 
     @property
     def in_blocks(self) -> bool:
@@ -54,7 +56,7 @@ class Mix(Readout):
             held_out.append(member.held_out or HeldOut(aims.validation, member.predict_rows(own, aims.validation)))
             member.held_out = None
         targets.workspace.require_all()  # a member may have chosen its layers by all the voxels of an ROI
-        found = mix_in_blocks(held_out, targets)
+        found = mix_in_blocks(held_out, targets, [self.priors.get(name, 1) for name in self.members])
         weights = found["weights"].T.contiguous()
         self.gather(weights, nn.functional.normalize(weights * found["spreads"].T, p=1, dim=0))
         self.facts["members"] = {name: member.facts for name, member in self.members.items()}
@@ -84,6 +86,18 @@ class Mix(Readout):
     def summed(self, weights: Tensor) -> Callable[[list[Tensor]], Tensor]:
         parts = [member.summed(weights * own) for member, own in zip(self.members.values(), self.net.weights)]
         return lambda maps: torch.stack([part(own) for part, own in zip(parts, self._dealt(maps))]).sum(dim=0)
+
+    def fields(self, features: Features) -> Tensor:
+        "The fields of the members that have any, each scaled to its share, on the finest of their grids."
+        found = []
+        for (name, member), shares in zip(self.members.items(), self.net.shares.cpu()):
+            if hasattr(member, "fields") and not all(map(features.is_vector, member.taps)):
+                own = member.fields(features.only(name)).abs().cpu()
+                found.append(nn.functional.normalize(own, dim=(1, 2)) * (shares[:, None, None] + 1e-6))
+        if not found:
+            raise ValueError("No member of this stack has receptive fields; map_fields measures them")
+        sides = max(one.shape[1:] for one in found)
+        return torch.stack([nn.functional.adaptive_avg_pool2d(one, sides) for one in found]).sum(dim=0)
 
     def _dealt(self, maps: list[Tensor]) -> list[list[Tensor]]:
         left = iter(maps)

@@ -17,15 +17,15 @@ from ..solvers.mixing import mix, mixed
 from ..solvers.spectrum import Tensors
 from ..task import HeldOut, Targets
 
-# %% ../../nbs/4_readouts/23_mixing.ipynb #964e7c49
-def mix_in_blocks(members: Sequence[HeldOut], targets: Targets) -> Tensors:
+# %% ../../nbs/4_readouts/23_mixing.ipynb #1569cf0b
+def mix_in_blocks(members: Sequence[HeldOut], targets: Targets, priors: Sequence[float] | None = None) -> Tensors:
     "Each voxel's `weights` and the `spreads` of its members; and, if the targets want it, their `held_out` mix."
     rows = reduce(np.intersect1d, (member.rows for member in members))
     places: list[Any] = [slice(None) if len(one.rows) == len(rows) else np.isin(one.rows, rows) for one in members]
 
     def work(part: Targets, block: slice) -> Tensors:
         predictions = [member.predictions[own, block].cpu() for member, own in zip(members, places)]
-        weights = mix(predictions, part.values[rows])
+        weights = mix(predictions, part.values[rows], priors=priors)
         found = {"weights": weights.T, "spreads": torch.stack([one.std(dim=0).nan_to_num() for one in predictions], 1)}
         return found | ({"held_out": mixed(predictions, weights).T.half()} if targets.wants_held_out else {})
 

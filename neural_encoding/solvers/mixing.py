@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['mix', 'mixed']
 
-# %% ../../nbs/3_solvers/36_mixing.ipynb #c2
+# %% ../../nbs/3_solvers/36_mixing.ipynb #948c4df7
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-# %% ../../nbs/3_solvers/36_mixing.ipynb #516bc244
+# %% ../../nbs/3_solvers/36_mixing.ipynb #a691a896
 def _descend(gram: Tensor, target: Tensor) -> Tensor:
     "Minimise `a'Ga - 2a't` over `a >= 0`, a coordinate at a time, for a batch of small problems."
     weights, diagonal = torch.zeros_like(target), gram.diagonal(dim1=1, dim2=2).clamp(min=1e-12)
@@ -23,7 +25,9 @@ def _descend(gram: Tensor, target: Tensor) -> Tensor:
     return weights
 
 
-def mix(predictions: list[Tensor], responses: Tensor, pull: float = 10.0) -> Tensor:
+def mix(
+    predictions: list[Tensor], responses: Tensor, pull: float = 10.0, priors: Sequence[float] | None = None
+) -> Tensor:
     "The `(n_members, n_voxels)` weights of `(n_stimuli, n_voxels)` predictions of standardised `responses`."
     measured, grams, targets = ~responses.isnan(), [], []
     for voxels in torch.arange(responses.shape[1]).split(512):
@@ -33,7 +37,8 @@ def mix(predictions: list[Tensor], responses: Tensor, pull: float = 10.0) -> Ten
         targets.append((members @ responses[:, voxels].nan_to_num().T.double()[:, :, None])[:, :, 0])
     gram, target = torch.cat(grams), torch.cat(targets)
     count = len(predictions)
-    weights = _descend(gram + pull * torch.eye(count).to(gram), target + pull / count)
+    expected = gram.new_tensor(priors or [1] * count)  # the weights that it pulls towards, up to a factor
+    weights = _descend(gram + pull * (expected.mean() / expected).diag(), target + pull / count)
     return weights.where(weights.any(dim=1, keepdim=True), 0.01 / count).T.float()
 
 
