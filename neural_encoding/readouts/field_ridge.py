@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['principal_maps', 'FieldHead', 'FieldRidge']
 
-# %% ../../nbs/4_readouts/24_field_ridge.ipynb #ade49057
+# %% ../../nbs/4_readouts/24_field_ridge.ipynb #4abb2160
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
