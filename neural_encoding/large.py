@@ -57,13 +57,13 @@ def load_array(path: Path) -> NDArray[Any]:
     "The array in a .npy file. A large one is mapped, and read-only."
     return np.asarray(np.load(path, mmap_mode="r" if path.stat().st_size > LARGE else None))
 
-# %% ../nbs/0_basics/08_large_arrays.ipynb #ab9e1844
+# %% ../nbs/0_basics/08_large_arrays.ipynb #20b029e8
 def copied(matrix: Any, rows: ArrayLike | None = None, columns: ArrayLike | None = None) -> NDArray[np.float32]:
-    "A float32 copy of `matrix`, or of some `rows` and `columns`, which may be masks."
+    "A float32 copy of `matrix`, or of some `rows` and `columns`, which may be masks. A third axis is kept."
     down = np.arange(len(matrix))[slice(None) if rows is None else np.asarray(rows)]
     across: Any = slice(None) if columns is None else np.asarray(columns)
-    copy = large_array((len(down), matrix[:0, across].shape[1]))
-    for some in voxel_blocks(len(down), matrix.shape[1], 2**22):
+    copy = large_array((len(down), *matrix[:0, across].shape[1:]))
+    for some in voxel_blocks(len(down), prod(matrix.shape[1:]), 2**22):
         copy[some] = matrix[down[some]][:, across]
     return copy
 

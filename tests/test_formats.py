@@ -21,8 +21,9 @@ def test_datasets(version):
     assert (len(data.images), len(data.test), data.images[19].shape) == (20, 2, (16, 16, 3))
     assert list(data.voxels.roi) == ["simulated-position", "simulated-colour", "simulated-shape"]
     assert all(captions[0].startswith("a ") for captions in data.captions)
-    means = pd.DataFrame(np.asarray(data.trial_responses)).groupby(data.trials.stimulus).mean()
-    np.testing.assert_allclose(data.responses, means, atol=1e-6)
+    means = pd.DataFrame(np.asarray(data.columns().trial_responses)).groupby(data.trials.stimulus).mean()
+    np.testing.assert_allclose(data.columns().responses, means, atol=1e-6)
+    assert data.responses.shape[2:] == {1: (), 2: (2,)}[version]
 
 
 @pytest.mark.parametrize(

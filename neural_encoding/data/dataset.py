@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNLABELLED', 'parse_stable', 'match_rois', 'Dataset']
 
-# %% ../../nbs/1_data/13_dataset.ipynb #b5d37e6e
+# %% ../../nbs/1_data/13_dataset.ipynb #4afe68a6
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -24,6 +24,7 @@ from .images import Images, as_images, images_at
 from .pairing import named_trials, places_in
 from .regions import PAPER_ROIS
 from .stability import stability
+from .times import Times, at_best, checked_times, column_table, flat, in_time, time_index
 from neural_encoding.data.trials import (
     Mask,
     Responses,
@@ -134,17 +135,17 @@ def _voxel_table(table: pd.DataFrame) -> pd.DataFrame:
         table["voxel"] = np.arange(len(table))
     return table[["voxel", "roi", *table.columns.drop(["voxel", "roi"])]]
 
-# %% ../../nbs/1_data/13_dataset.ipynb #adcb7429
+# %% ../../nbs/1_data/13_dataset.ipynb #92465e0d
 def _summarise(
     values: Responses, trials: pd.DataFrame, is_test: Mask
 ) -> tuple[Responses, NDArray[np.float64], NDArray[np.float64] | None]:
     "Z-score any sessions in place. Returns the mean responses, and the ceilings and stability without artefacts."
-    shown, sessions = trials.stimulus.to_numpy(), trials.get("session")
+    shown, sessions, given, values = trials.stimulus.to_numpy(), trials.get("session"), values, flat(values)
     if sessions is None and len(shown) == len(is_test):
         return *summarise_repeats(values, shown, is_test), None
     artefacts = find_artefacts(values, shown, ~is_test[shown], sessions)
     if sessions is not None:
-        zscore_sessions(values, sessions, ~is_test[shown], artefacts)
+        zscore_sessions(given, sessions, ~is_test[shown], artefacts)
     (means, ceilings), scores = summarise_repeats(values, shown, is_test), stability(values, shown, is_test)
     columns, sound = without_cells(values, artefacts)
     if len(columns):
@@ -189,7 +190,7 @@ def match_rois(wanted: str | Iterable[str], known: Iterable[str]) -> list[str]:
         raise ValueError(f"There is no ROI called {', '.join(map(repr, missing))}; choose from {', '.join(known)}")
     return list(dict.fromkeys(map(str, matches.values())))
 
-# %% ../../nbs/1_data/13_dataset.ipynb #00124002
+# %% ../../nbs/1_data/13_dataset.ipynb #8c42e9b4
 @dataclass(eq=False, repr=False)
 class Dataset:
     "The images shown to one subject, and the responses to them."
@@ -203,6 +204,8 @@ class Dataset:
     trial_responses: Responses
     meta: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
+    times: Times | None = None  # the seconds along the responses' third axis, if they have one
+    ceilings: NDArray[np.float64] | None = None  # with `times`, the noise ceilings: `(n_voxels, n_times)`
 
     @classmethod
     def from_arrays(
@@ -212,6 +215,9 @@ class Dataset:
         *,
         shown: ArrayLike | None = None,  # the 0-based image of each trial
         sessions: ArrayLike | None = None,  # the session of each trial; each is z-scored
+        times: ArrayLike
+        | None = None,  # the seconds of `(n_trials, n_voxels, n_times)` responses; by default 0, 1, ...
+        ceilings: ArrayLike | None = None,  # `(n_voxels, n_times)` noise ceilings, in place of the estimated ones
         names: Sequence[Any] | None = None,  # a name per image
         split: Sequence[str] | None = None,  # "train" or "test" per image; by default a tenth is test
         captions: Sequence[str | Sequence[str]] | None = None,  # a caption, or a list of them, per image
@@ -229,6 +235,11 @@ class Dataset:
         images, responses, shown = _paired(images, responses, shown, names, trials, has_lists)
         n_voxels = next((len(given) for given in (rois, voxels) if given is not None), None)
         n_images, values = len(images), trial_matrix(responses, len(shown), n_voxels, copy)
+        if values.ndim == 2 and not (times is None and ceilings is None):
+            raise ValueError(f"With times, the responses must be trials x voxels x times; got shape {values.shape}")
+        seconds = checked_times(times, values.shape[2]) if values.ndim == 3 else None
+        if ceilings is not None and np.shape(ceilings) != values.shape[1:]:
+            raise ValueError(f"The ceilings must be voxels x times, {values.shape[1:]}; got {np.shape(ceilings)}")
         if shown.dtype.kind not in "iu" or not np.array_equal(np.unique(shown), np.arange(n_images)):
             raise ValueError(f"`shown` must hold each whole number from 0 to {n_images - 1}, and no other")
         trials = _trial_table(trials, shown.astype(np.intp), sessions)
@@ -246,13 +257,37 @@ class Dataset:
         captions = _one_each([[]] * n_images if captions is None else captions, n_images, "captions", "images")
         texts = [[texts] if isinstance(texts, str) else list(texts) for texts in captions]
 
-        means, ceilings, scores = _summarise(values, trials, is_test)
+        means, estimated, scores = _summarise(values, trials, is_test)
+        by_time = np.asarray(estimated if ceilings is None else ceilings, float).reshape(len(voxels), -1)
         if "noise_ceiling" not in voxels:
-            voxels.insert(2, "noise_ceiling", ceilings)
+            voxels.insert(2, "noise_ceiling", at_best(by_time))
         if scores is not None:
-            voxels["stability"] = scores
+            voxels["stability"] = at_best(scores.reshape(len(voxels), -1))
         meta["counts_before_selection"] = _counts(voxels)
-        return cls(images, means, stimuli, voxels, texts, trials, values, meta, arrays or {})
+        data = cls(images, in_time(means, seconds), stimuli, voxels, texts, trials, values, meta, arrays or {})
+        return data if seconds is None else replace(data, times=seconds, ceilings=by_time)
+
+    def columns(self, rois_apart: bool = False) -> Self:
+        "The same data with no time axis, and no copy: each voxel at each time is a voxel, as in `column_table`."
+        if self.times is None:
+            return self
+        voxels = column_table(self.voxels, self.times, self.ceilings, rois_apart)
+        means, trials = flat(self.responses), flat(self.trial_responses)
+        return replace(self, responses=means, trial_responses=trials, voxels=voxels, times=None, ceilings=None)
+
+    def with_ceilings(self, ceilings: ArrayLike) -> Self:
+        "The same data with a new noise ceiling for each column. Where it is NaN, the old one stays."
+        old = np.ravel(self.voxels.noise_ceiling if self.ceilings is None else self.ceilings)
+        by_time = np.where(np.isnan(ceilings), old, ceilings).reshape(len(self.voxels), -1)
+        voxels = self.voxels.assign(noise_ceiling=at_best(by_time))
+        return replace(self, voxels=voxels, ceilings=None if self.times is None else by_time)
+
+    def at(self, time: float) -> Self:
+        "Only the time point nearest to `time`, as data with no time axis."
+        place = time_index(self.times, time, "This")
+        voxels = self.voxels.assign(noise_ceiling=np.asarray(self.ceilings)[:, place])
+        means, trials = copied(self.responses[:, :, place]), copied(self.trial_responses[:, :, place])
+        return replace(self, responses=means, trial_responses=trials, voxels=voxels, times=None, ceilings=None)
 
     @property
     def train(self) -> Rows:
@@ -271,6 +306,9 @@ class Dataset:
 
     def without_artefacts(self) -> tuple[Responses, int]:
         "A copy of `responses` to learn from, and how many of the training trials' values were left out of it."
+        if self.times is not None:
+            responses, count = self.columns().without_artefacts()
+            return in_time(responses, self.times), count
         shown, is_test = self.trials.stimulus.to_numpy(), (self.stimuli.split == "test").to_numpy()
         responses = copied(self.responses)
         trials = self.responses if np.array_equal(shown, np.arange(len(is_test))) else self.trial_responses
@@ -291,6 +329,7 @@ class Dataset:
             responses=copied(self.responses, columns=columns),
             trial_responses=copied(self.trial_responses, columns=columns),
             voxels=self.voxels.iloc[columns].reset_index(drop=True),
+            ceilings=None if self.ceilings is None else self.ceilings[columns],
         )
 
     def select_rois(self, rois: str | Iterable[str]) -> Self:
@@ -321,6 +360,7 @@ class Dataset:
         texts = [table.to_csv(lineterminator="\n") for table in (self.stimuli, self.voxels, self.trials)]
         texts.append(json.dumps([self.captions, self.meta | {"name": None}, sorted(self.arrays)], sort_keys=True))
         arrays = [self.responses, *(self.arrays[name] for name in sorted(self.arrays))]
+        arrays += [array for array in (self.times, self.ceilings) if array is not None]
         return digest(self.images.digest(), *texts, *(np.ascontiguousarray(array).data for array in arrays))
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
@@ -336,4 +376,4 @@ class Dataset:
             f"{kind}: {len(self.train)} training and {len(self.test)} test images "
             f"({sum(map(bool, self.captions))} captioned{mark}), {len(self.trials)} trials, "
             f"{self.voxels.voxel.nunique()} voxels in {', '.join(self.voxels.roi.unique())}"
-        )
+        ) + ("" if self.times is None else f", {len(self.times)} times from {self.times[0]:g} to {self.times[-1]:g} s")

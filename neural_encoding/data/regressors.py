@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['learn_coding', 'design_matrix', 'without_nuisances']
 
-# %% ../../nbs/1_data/47_regressors.ipynb #68238465
+# %% ../../nbs/1_data/47_regressors.ipynb #75e1bb66
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +15,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from .dataset import Dataset
+from .times import in_time
 from .trials import summarise_repeats
 from ..large import copied
 from ..memory import voxel_blocks
@@ -60,9 +61,13 @@ def design_matrix(trials: pd.DataFrame, coding: dict[str, dict[str, Any]]) -> ND
     parts = [(_coded(_column(trials, name), c["levels"]) - c["means"]) / c["sds"] for name, c in coding.items()]
     return np.nan_to_num(np.hstack(parts), posinf=0, neginf=0)
 
-# %% ../../nbs/1_data/47_regressors.ipynb #ed2c8b57
+# %% ../../nbs/1_data/47_regressors.ipynb #3a8f1681
 def without_nuisances(data: Dataset, names: Sequence[str]) -> Dataset:
     "`data` less the linear effects of the columns `names` of its trials."
+    if data.times is not None:
+        clean = without_nuisances(data.columns(), names)
+        means, trials = in_time(clean.responses, data.times), in_time(clean.trial_responses, data.times)
+        return replace(data, responses=means, trial_responses=trials).with_ceilings(clean.voxels.noise_ceiling)
     shown, is_test = data.trials.stimulus.to_numpy(), (data.stimuli.split == "test").to_numpy()
     training = np.flatnonzero(~is_test[shown])
     design = design_matrix(data.trials, learn_coding(data.trials.iloc[training], names))
@@ -80,5 +85,4 @@ def without_nuisances(data: Dataset, names: Sequence[str]) -> Dataset:
             weights[:, alike] = np.linalg.solve(gram - lost.T @ lost, products[:, alike])
         values[:, block] -= design @ weights[1:]
     means, ceilings = summarise_repeats(values, shown, is_test)
-    voxels = data.voxels.assign(noise_ceiling=np.where(np.isnan(ceilings), data.voxels.noise_ceiling, ceilings))
-    return replace(data, responses=means, trial_responses=values, voxels=voxels)
+    return replace(data, responses=means, trial_responses=values).with_ceilings(ceilings)

@@ -22,8 +22,8 @@ from ..files import PathLike, atomic_path
 from ..large import LARGE, copied
 from ..progress import track, warn
 
-# %% ../../nbs/1_data/14_storage.ipynb #6699e7bd
-FORMAT = 1
+# %% ../../nbs/1_data/14_storage.ipynb #4135cc82
+FORMAT = 2  # adds a time axis. Data without one are written as 1, which earlier releases open
 _TABLES = ("stimuli", "voxels", "trials")
 
 
@@ -46,7 +46,9 @@ def write_dataset(data: Dataset, path: PathLike, overwrite: bool = False) -> Non
     "Write `data` to `path`, a few images at a time. A broken image stops it, and leaves no file."
     # Through a Python file, a full disk is an ordinary OSError.
     with atomic_path(path, overwrite) as partial, partial.open("wb+") as stream, h5py.File(stream, "w") as file:
-        file.attrs["neural_encoding_format"], file.attrs["artefacts_spared"] = FORMAT, True
+        file.attrs["neural_encoding_format"], file.attrs["artefacts_spared"] = 1 if data.times is None else 2, True
+        if data.times is not None:
+            file["times"], file["ceilings"] = data.times, data.ceilings
         file["responses"], file["trial_responses"] = data.responses, data.trial_responses
         file["captions"], file["meta"] = json.dumps(data.captions), json.dumps(data.meta)
         for name in _TABLES:
@@ -57,7 +59,7 @@ def write_dataset(data: Dataset, path: PathLike, overwrite: bool = False) -> Non
             for row, encoded in enumerate(_checked(data.images[start : start + 64]), start):
                 stored[row] = np.frombuffer(encoded, np.uint8)
 
-# %% ../../nbs/1_data/14_storage.ipynb #ffa39cd8
+# %% ../../nbs/1_data/14_storage.ipynb #d295a470
 def _read_columns(group: h5py.Group) -> pd.DataFrame:
     columns = {name: group[str(place)] for place, name in enumerate(json.loads(group.attrs["columns"]))}
     return pd.DataFrame({name: (c.asstr() if c.dtype == object else c)[:] for name, c in columns.items()})
@@ -83,6 +85,7 @@ def _read(file: h5py.File, path: Path) -> Dataset:
         _mapped(file["trial_responses"], path),
         json.loads(file["meta"][()]),
         {name: array[()] for name, array in file["arrays"].items()},
+        *([file["times"][:], file["ceilings"][:]] if means.ndim == 3 else []),
     )
 
 

@@ -6,7 +6,7 @@
 __all__ = ['Responses', 'Rows', 'Mask', 'Cells', 'NO_CELLS', 'trial_matrix', 'mean_and_sd', 'zscore_sessions', 'without_cells',
            'summarise_repeats', 'choose_tenth']
 
-# %% ../../nbs/1_data/12_trials.ipynb #7585ee43
+# %% ../../nbs/1_data/12_trials.ipynb #260a69d1
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +15,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import csr_array, issparse
 
+from .times import flat
 from ..files import digest
 from ..large import copied, large_array
 from ..memory import voxel_blocks
@@ -27,7 +28,7 @@ Mask = NDArray[np.bool_]
 Cells = tuple[Rows, Rows]  # rows, and the column of each
 NO_CELLS: Cells = (np.empty(0, np.intp), np.empty(0, np.intp))
 
-# %% ../../nbs/1_data/12_trials.ipynb #44848477
+# %% ../../nbs/1_data/12_trials.ipynb #03d08b44
 def _as_floats(responses: Any, copy: bool) -> Responses:
     if issparse(responses):
         responses, copy = responses.toarray(), False
@@ -42,17 +43,22 @@ def _as_floats(responses: Any, copy: bool) -> Responses:
     if np.ma.is_masked(given):
         return np.ascontiguousarray(given.astype(np.float32).filled(np.nan))
     values = np.asarray(given)
-    if values.ndim == 2 and (copy or values.dtype != np.float32 or not values.flags.c_contiguous):
+    if values.ndim in (2, 3) and (copy or values.dtype != np.float32 or not values.flags.c_contiguous):
         return copied(values)
     return np.array(values, np.float32, copy=copy or None)
 
 
 def trial_matrix(responses: Any, n_trials: int, n_voxels: int | None = None, copy: bool = True) -> Responses:
-    "An array, masked array, sparse matrix or table as float32 `(n_trials, n_voxels)`."
+    "An array, masked array, sparse matrix or table as float32 `(n_trials, n_voxels)`, or with a third axis of times."
     values = _as_floats(responses, copy)
     values = values[:, None] if values.ndim == 1 else values
-    if values.ndim != 2 or not values.size:
-        raise ValueError(f"Responses must be trials x voxels, got shape {values.shape}")
+    if values.ndim not in (2, 3) or not values.size:
+        raise ValueError(f"Responses must be trials x voxels, or trials x voxels x times, got shape {values.shape}")
+    if values.ndim == 3 and (len(values) != n_trials or n_voxels not in (None, values.shape[1])):
+        raise ValueError(
+            f"Responses in time must be trials x voxels x times, which is {n_trials} x {n_voxels or 'voxels'} x times "
+            f"here; got shape {values.shape}"
+        )
     if len(values) != n_trials == values.shape[1]:
         if n_voxels not in (None, len(values)):
             raise ValueError(f"The responses look transposed, as {len(values)} voxels, but {n_voxels} are described")
@@ -60,8 +66,8 @@ def trial_matrix(responses: Any, n_trials: int, n_voxels: int | None = None, cop
         values = copied(values.T)
     if len(values) != n_trials:
         raise ValueError(f"There are {n_trials} trials but {len(values)} rows of responses")
-    if any(np.isinf(values[:, block]).any() for block in voxel_blocks(values.shape[1], len(values), 2**21)):
-        trial, voxel = np.argwhere(np.isinf(values))[0]
+    if any(np.isinf(values[rows]).any() for rows in voxel_blocks(len(values), values[0].size, 2**21)):
+        trial, voxel, *_ = np.argwhere(np.isinf(values))[0]
         raise ValueError(f"The response at row {trial}, column {voxel} is infinite; use NaN for missing values")
     return values
 
@@ -77,21 +83,33 @@ def mean_and_sd(responses: NDArray[np.floating]) -> tuple[NDArray[np.float64], N
     deviations = responses - mean.astype(responses.dtype)
     return mean, np.sqrt(np.square(deviations, out=deviations).sum(axis=0, where=measured, dtype=np.float64) / counts)
 
-# %% ../../nbs/1_data/12_trials.ipynb #21ebea86
+# %% ../../nbs/1_data/12_trials.ipynb #b2e53967
 def zscore_sessions(trials: Responses, sessions: ArrayLike, is_training: Mask, spared: Cells = NO_CELLS) -> None:
-    "Z-score `trials` in place, each session by its training trials (by all, if it has none) less those `spared`."
-    sessions = np.asarray(sessions)
+    """Z-score `trials` in place, each session by its training trials (by all, if it has none) less those `spared`.
+
+    With a time axis, a voxel's time points share one s.d., and every session gets the sessions' mean time course.
+    """
+    sessions, columns, n_times = np.asarray(sessions), flat(trials), trials[0, 0].size
+    evoked, n_evoked = np.zeros((2, columns.shape[1]))
     for session in np.unique(sessions):
         rows = np.flatnonzero(sessions == session)
         reference = rows[is_training[rows]] if is_training[rows].any() else rows
         if len(reference) < 2:
             raise ValueError(f"Session {session} has one trial to z-score by; merge it with another session")
-        for block in voxel_blocks(trials.shape[1], len(rows), 2**22):
-            values, columns = trials[reference, block], spared[1] - block.start
-            is_here = np.isin(spared[0], reference) & (columns >= 0) & (columns < values.shape[1])
-            values[np.searchsorted(reference, spared[0][is_here]), columns[is_here]] = np.nan
+        for voxels in voxel_blocks(trials.shape[1], len(rows) * n_times, 2**22):
+            block = slice(voxels.start * n_times, voxels.stop * n_times)
+            values, places = columns[reference, block], spared[1] - block.start
+            is_here = np.isin(spared[0], reference) & (places >= 0) & (places < values.shape[1])
+            values[np.searchsorted(reference, spared[0][is_here]), places[is_here]] = np.nan
             mean, sd = mean_and_sd(values)
-            trials[rows, block] = (trials[rows, block] - mean) / np.where(sd > 0, sd, np.nan)
+            if trials.ndim == 3:
+                sd = np.sqrt(mean_and_sd(sd.reshape(-1, n_times).T ** 2)[0]).repeat(n_times)
+                counts = (~np.isnan(values)).sum(axis=0) * (sd > 0) * is_training[rows].any()
+                evoked[block] += counts * np.nan_to_num(_ratio(mean, sd))
+                n_evoked[block] += counts
+            columns[rows, block] = (columns[rows, block] - mean) / np.where(sd > 0, sd, np.nan)
+    if trials.ndim == 3:
+        columns += (evoked / n_evoked.clip(1)).astype(np.float32)
 
 # %% ../../nbs/1_data/12_trials.ipynb #1b8f3c2f
 def _sum_by_image(values: NDArray[np.floating] | Mask, shown: Rows, n_images: int) -> NDArray[np.float64]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Fitted']
 
-# %% ../../nbs/4_models/52_fitted.ipynb #3feedb77
+# %% ../../nbs/4_models/52_fitted.ipynb #49b43dcd
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..data.images import as_images
+from ..data.times import each_time, in_time
 from ..data.trials import Responses, Rows
 from ..features.attended import ATTENTION
 from ..features.captioner import Captioner
@@ -30,7 +31,7 @@ from .posing import Units
 from .run import Run
 from ..nets.extraction import Tap
 
-# %% ../../nbs/4_models/52_fitted.ipynb #ab94c692
+# %% ../../nbs/4_models/52_fitted.ipynb #da9c34f9
 class Fitted:
     "Feature spaces, a readout and units, with their `run`."
 
@@ -61,15 +62,16 @@ class Fitted:
     def predict(self, images: Any, features: Any = None) -> Responses:
         """`(n_images, n_voxels)` responses, in the dataset's units, to a folder, files, arrays or `data.images`.
 
-        A model that was fitted on features of yours takes these images' in `features`, by name.
+        They have a third axis if the data had `times`. A model that was fitted on features of yours takes these images' in `features`, by name.
         """
         images = as_images(images)
-        return self.gathered(self.from_maps, self.maps(images, features), (len(images), len(self.units.columns)))
+        columns = self.gathered(self.from_maps, self.maps(images, features), (len(images), len(self.units.columns)))
+        return in_time(columns, self.run.times)
 
     @true_float32()
     def respond(self, pixels: Tensor) -> Tensor:
         "Like `predict`, from `(n_images, height, width, 3)` pixels from 0 to 1, and differentiable."
-        return self.from_maps(self._maps_of(pixels))
+        return in_time(self.from_maps(self._maps_of(pixels)), self.run.times)
 
     def mean_response(self, columns: Rows) -> Callable[[Tensor], Tensor]:
         "A function like `respond`, for the mean of the measured voxels among `columns`."
@@ -122,14 +124,14 @@ class Fitted:
         return pd.DataFrame(fields.numpy(), columns=["x", "y", "size"])
 
     def shares(self, of_variance: bool = False) -> pd.DataFrame:
-        """A row per voxel: `voxel`, `roi`, and the share of each space of banded ridge, or each member of a stack.
+        """A row per voxel (and `time`): `voxel`, `roi`, and the share of each space of banded ridge, or each member of a stack.
 
         Shares sum to 1. For banded ridge they may be `of_variance` instead, and then sum to what the model explains.
         """
         if (shares := getattr(self.readout.net, "explained" if of_variance else "shares", None)) is None:
             raise ValueError(f"This {self.name} has no such shares; banded-ridge with test images does")
         table = pd.DataFrame(shares.cpu().T[self.units.columns.cpu()].numpy(), columns=list(self.facts["shares"]))
-        return pd.concat([self.run.voxels[["voxel", "roi"]], table], axis=1)
+        return pd.concat([each_time(self.run.voxels[["voxel", "roi"]], self.run.times), table], axis=1)
 
     def maps(self, images: Any, features: Any = None, taps: Sequence[Tap] | None = None) -> Iterable[list[Tensor]]:
         "Batches of the maps that the readout takes, or of other `taps`."

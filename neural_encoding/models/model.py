@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_readout', 'Model']
 
-# %% ../../nbs/4_models/53_model.ipynb #6e7f8424
+# %% ../../nbs/4_models/53_model.ipynb #8b5fc540
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -22,6 +22,7 @@ from ..data.dataset import Dataset
 from ..data.folder import open_dataset
 from ..data.images import Images
 from ..data.regressors import without_nuisances
+from ..data.times import in_time
 from ..features.spaces import Spaces, as_spaces
 from ..files import PathLike, locked
 from ..hardware import choose_device, repeatable
@@ -31,7 +32,7 @@ from .earlier_captioner import fresh
 from .fitted import Fitted
 from .needs import Forecast, fit_seconds, require_room, within
 from .posing import Units, outline_of, require_size, stimuli_of, targets_of
-from .run import FORMAT, read_run
+from .run import at_peak, format_of, read_run
 from .run_folder import RunFolder, claim
 from .saving import describe_fit, read_parts, run_of, write_run
 from .settings import Settings
@@ -60,7 +61,7 @@ def _facts(spaces: Spaces, readout: Part) -> dict[str, Any]:
         caveats |= {"donors": donors, "donor_images_dropped": sum(donor["dropped"] for donor in donors)}
     return (next(iter(each.values())) if len(each) == 1 else {"spaces": each} | caveats) | readout.facts
 
-# %% ../../nbs/4_models/53_model.ipynb #d4fbaf34
+# %% ../../nbs/4_models/53_model.ipynb #0817bf33
 def _free_disk(out: PathLike | None, run: float) -> float:
     "The bytes free for the cache, which can drop what it holds, and for a folder that must at least hold the `run`."
     places = [cache_folder().resolve(), Path(out or cache_folder()).resolve()]
@@ -139,7 +140,7 @@ class Model(Fitted):
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         "Write a run folder, which `load_model` opens."
-        run = replace(self.run, config=self.run.config | {"format": FORMAT})
+        run = replace(self.run, config=self.run.config | {"format": format_of(self.run.times)})
         with claim(path, run.config, overwrite) as folder:
             write_run(folder, run, self.spaces, self.readout, self.units)
 
@@ -210,11 +211,11 @@ class Model(Fitted):
                 space.assess(data.captions)
             readout.assess(spaces, data.test, units.standardised(copied(data.responses, data.test)))
         stored = (spaces.read(rows, readout.taps) for rows in batches_of(data.test))
-        predictions = self.gathered(self.from_maps, stored, (len(data.test), len(data.voxels)))
+        predictions = self.gathered(self.from_maps, stored, (len(data.test), len(units.columns)))
         if earlier := len(parts) == 1 and getattr(parts[0], "earlier", None):
             config = config | {"settings": config["settings"] | earlier.settings}
         facts = _facts(spaces, readout) | {"artefacts": artefacts, "device": str(self.device)}
-        self.run = run_of(config | {"facts": facts}, data, predictions, history)
+        self.run = run_of(config | {"facts": facts}, data, in_time(predictions, data.times), history)
         spaces.close()
 
     def _read(self, path: PathLike, given: Mapping[str, Any]) -> Self:
@@ -228,5 +229,6 @@ class Model(Fitted):
     def __repr__(self) -> str:
         if "run" not in vars(self):
             return f"{self.name}, not fitted"
-        scores, label = self.run.scores.drop_duplicates("voxel"), "simulated " if self.run.simulated else ""
-        return f"{self.name} of {len(scores)} {label}voxels, mean test r {scores.pcc.mean():.3f}"
+        scores, label = at_peak(self.run.scores).drop_duplicates("voxel"), "simulated " if self.run.simulated else ""
+        when = f" at its peak, {scores.time.iloc[0]:g} s" if "time" in scores else ""
+        return f"{self.name} of {len(scores)} {label}voxels, mean test r {scores.pcc.mean():.3f}{when}"

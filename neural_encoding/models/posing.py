@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_IMAGES', 'MAX_VOXELS', 'Units', 'require_size', 'stimuli_of', 'Posed', 'outline_of', 'targets_of']
 
-# %% ../../nbs/4_models/44_posing.ipynb #9424a6d8
+# %% ../../nbs/4_models/44_posing.ipynb #ec560f6e
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,13 +15,14 @@ from torch import Tensor, nn
 
 from ..data.dataset import Dataset
 from ..data.images import require_full_range
+from ..data.times import column_table, flat
 from ..data.trials import Responses, mean_and_sd
 from ..large import copied
 from .run_folder import RunFolder
 from ..progress import warn
 from ..task import Seen, Stimuli, Targets, marks
 
-# %% ../../nbs/4_models/44_posing.ipynb #e4fb0760
+# %% ../../nbs/4_models/44_posing.ipynb #16e19e6b
 class Units(nn.Module):
     "From standardised distinct voxels to the dataset's columns and units; and marks of the training images."
 
@@ -46,10 +47,12 @@ class Units(nn.Module):
 
     def standardised(self, responses: Responses) -> Tensor:
         "The way back: targets from responses in the dataset's columns."
-        distinct = torch.from_numpy(copied(responses, columns=np.unique(self.columns.cpu(), return_index=True)[1]))
+        distinct = torch.from_numpy(
+            copied(flat(responses), columns=np.unique(self.columns.cpu(), return_index=True)[1])
+        )
         return distinct.sub_(self.mean.cpu()).div_(self.sd.cpu().where(self.sd.cpu() > 0, torch.nan))
 
-# %% ../../nbs/4_models/44_posing.ipynb #abcf36f5
+# %% ../../nbs/4_models/44_posing.ipynb #d0ab57df
 MAX_IMAGES, MAX_VOXELS = 200_000, 400_000
 
 
@@ -61,6 +64,11 @@ def require_size(data: Dataset) -> None:
         raise ValueError(
             f"A fit takes up to {MAX_IMAGES:,} images and {MAX_VOXELS:,} voxels, and there are "
             f"{len(data.images):,} and {len(data.voxels):,}; choose voxels with --rois"
+        )
+    if data.times is not None and len(data.voxels) * len(data.times) > MAX_VOXELS:
+        raise ValueError(
+            f"A fit takes up to {MAX_VOXELS:,} columns, and there are {len(data.voxels):,} voxels x "
+            f"{len(data.times):,} times; choose voxels with --rois, or use wider time bins"
         )
 
 
@@ -93,12 +101,14 @@ class Posed(NamedTuple):
 def outline_of(data: Dataset, stimuli: Stimuli) -> Targets:
     "The targets without their values, which is enough to plan by."
     split = {name: getattr(stimuli, name) for name in ("train", "names", "groups", "seed", "folder")}
-    first = np.unique(data.voxels.voxel, return_index=True)[1]
-    return Targets(values=torch.empty(0), rois=data.voxels.roi.to_numpy(str)[first], **split)
+    voxels = column_table(data.voxels[["voxel", "roi"]], data.times, rois_apart=True)
+    first = np.unique(voxels.voxel, return_index=True)[1]
+    return Targets(values=torch.empty(0), rois=voxels.roi.to_numpy(str)[first], **split)
 
 
 def targets_of(data: Dataset, stimuli: Stimuli) -> Posed:
     "The responses of `data`, to go with its `stimuli`."
+    data = data.columns(rois_apart=True)
     _, first, columns = np.unique(data.voxels.voxel, return_index=True, return_inverse=True)
     values, artefacts = data.without_artefacts()
     if not np.array_equal(first, np.arange(len(columns))):

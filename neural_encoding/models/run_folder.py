@@ -27,10 +27,11 @@ from ..nets.tensor_files import read_tensors, write_tensors
 from ..progress import say, warn
 from ..solvers.training import Snapshot
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #45021829
+# %% ../../nbs/4_models/43_run_folder.ipynb #fae01d0e
 _FILES = (
     *("weights.safetensors", "vocabulary.json", "voxels.csv", "scores.csv", "predictions.npy", "responses.npy"),
     *("stimuli.csv", "history.csv", "arrays.safetensors", "config.json", "parts.json", "checkpoint.safetensors"),
+    "ceilings.npy",
 )
 
 
@@ -38,7 +39,7 @@ def _write_json(value: object, path: Path) -> None:
     with atomic_path(path) as partial:
         partial.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #5297a93d
+# %% ../../nbs/4_models/43_run_folder.ipynb #5b910f9c
 _BEGINNINGS = {"history.csv": b"epoch,seconds,", "vocabulary.json": b'["<pad>",'}
 
 
@@ -49,7 +50,9 @@ def _own_files(path: Path) -> set[str]:
         return present.intersection(config.get("files", ()))
     unsure = {name: b"".join((path / name).read_bytes()[:99].split()) for name in present.intersection(_BEGINNINGS)}
     return (
-        present - {"parts.json"} - {name for name, start in unsure.items() if not start.startswith(_BEGINNINGS[name])}
+        present
+        - {"parts.json", "ceilings.npy"}
+        - {name for name, start in unsure.items() if not start.startswith(_BEGINNINGS[name])}
     )
 
 
@@ -74,7 +77,7 @@ def _move_run(source: Path, target: Path) -> None:
         else:
             (target / name).unlink()
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #0fee8c35
+# %% ../../nbs/4_models/43_run_folder.ipynb #5412dfac
 class RunFolder:
     "A folder that `claim` has given to the fit that `config` describes."
 
@@ -121,8 +124,10 @@ class RunFolder:
         for name, table in tables.items():
             if table is not None:
                 write_table(table, aside / f"{name}.csv")
-        for name, array in {"predictions": run.predictions, "responses": run.responses}.items():
-            write_array(array, aside / f"{name}.npy")
+        arrays = {"predictions": run.predictions, "responses": run.responses, "ceilings": run.ceilings}
+        for name, array in arrays.items():
+            if array is not None:
+                write_array(array, aside / f"{name}.npy")
         for name, document in documents.items():
             _write_json(document, aside / f"{name}.json")
         if run.arrays:
@@ -144,7 +149,7 @@ class RunFolder:
                 (self.path / unfinished).rename(aside / unfinished)
         shutil.rmtree(aside, ignore_errors=True)
 
-# %% ../../nbs/4_models/43_run_folder.ipynb #992539e1
+# %% ../../nbs/4_models/43_run_folder.ipynb #cbb035f6
 _FORETOLD = {"history.csv": "epochs", "vocabulary.json": "max_words"}
 
 
@@ -161,7 +166,7 @@ def _contents(path: Path) -> set[str]:
 
 def _require_vacant(path: Path, config: dict[str, Any], overwrite: bool) -> None:
     old, present = config_if_run(path), _contents(path)
-    if not old and (clashes := present.intersection(_FILES)):
+    if not old and (clashes := present.intersection(_FILES) - {"ceilings.npy"}):
         raise FileExistsError(f"{path} is not a run, and its {min(clashes)} would be lost; choose another folder")
     if overwrite or not old.get("finished"):  # sooner than `finish` would, for what the settings foretell
         _require_ours(path, [name for name, key in _FORETOLD.items() if config.get("settings", {}).get(key)])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['caption_models', 'describe_fit', 'run_of', 'describe_parts', 'write_run', 'restore_parts', 'read_parts']
 
-# %% ../../nbs/4_models/48_saving.ipynb #2e18743e
+# %% ../../nbs/4_models/48_saving.ipynb #912ead53
 import json
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
@@ -27,12 +27,12 @@ from ..files import PathLike, digest
 from ..large import copied
 from .format_1 import parts_of_format_1
 from .posing import Units
-from .run import FORMAT, Run, read_config
+from .run import Run, format_of, read_config
 from .run_folder import RunFolder, read_json, read_weights
 from ..parts import Part, part_of
 from ..solvers.training import History
 
-# %% ../../nbs/4_models/48_saving.ipynb #735ddd64
+# %% ../../nbs/4_models/48_saving.ipynb #58bcf43f
 def caption_models(spaces: Iterable[Any], data: Dataset) -> list[str]:
     "The models that wrote any caption that `spaces` learn from or read, by way of an earlier run too."
     found = set()
@@ -55,11 +55,12 @@ def describe_fit(
     "What `config.json` says before the fit begins."
     models = caption_models(spaces, data)
     return {
-        "format": FORMAT,
+        "format": format_of(data.times),
         "model": name,
         "settings": settings,
         "sources": sources,
         "data": data.meta,
+        **({} if data.times is None else {"times": data.times.tolist()}),
         **({"captions_model_labelled_by": models} if models else {}),
         "fingerprint": digest(name, json.dumps([settings, sources], sort_keys=True), data.digest()),
         "versions": {package: version(package) for package in ("neural_encoding", "torch", "timm", "numpy")},
@@ -69,7 +70,8 @@ def describe_fit(
 def run_of(config: dict[str, Any], data: Dataset, predictions: Responses, history: History | None) -> Run:
     "The run that made these `predictions` of the test images."
     stimuli, epochs = data.stimuli.iloc[data.test].reset_index(drop=True), pd.DataFrame(history) if history else None
-    return Run(config, data.voxels, stimuli, copied(data.responses, data.test), predictions, epochs, data.arrays)
+    responses = copied(data.responses, data.test)
+    return Run(config, data.voxels, stimuli, responses, predictions, epochs, data.arrays, data.ceilings)
 
 # %% ../../nbs/4_models/48_saving.ipynb #8abf3d83
 def describe_parts(spaces: Spaces, readout: Part | None) -> dict[str, Any]:

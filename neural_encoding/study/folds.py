@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['assign_folds', 'require_unselected', 'hold_out', 'forecast_folds', 'cross_validate']
 
-# %% ../../nbs/7_interfaces/80_folds.ipynb #877b39a8
+# %% ../../nbs/7_interfaces/80_folds.ipynb #9ceeede4
 from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from ..data.dataset import Dataset
+from ..data.times import flat
 from ..data.trials import Mask, Rows, summarise_repeats
 from ..files import PathLike, digest
 from ..large import concatenated, copied
@@ -37,7 +38,7 @@ def assign_folds(stimuli: pd.DataFrame, folds: int) -> Rows:
         filled[fold_of[group]] += size
     return groups.map(fold_of).to_numpy(np.intp) + 1
 
-# %% ../../nbs/7_interfaces/80_folds.ipynb #f43b1fe7
+# %% ../../nbs/7_interfaces/80_folds.ipynb #c988066e
 def require_unselected(data: Dataset) -> None:
     "Refuse a dataset whose voxels were chosen by their responses."
     if data.meta.get("stable"):
@@ -53,6 +54,8 @@ def hold_out(data: Dataset, held: Mask) -> Dataset:
         data.images,
         data.trial_responses,
         shown=data.trials.stimulus,
+        times=data.times,
+        ceilings=data.ceilings,
         split=np.where(held, "test", "train").tolist(),
         captions=data.captions,
         stimuli=data.stimuli,
@@ -62,19 +65,21 @@ def hold_out(data: Dataset, held: Mask) -> Dataset:
         arrays=data.arrays,
     )
 
-# %% ../../nbs/7_interfaces/80_folds.ipynb #bab22620
+# %% ../../nbs/7_interfaces/80_folds.ipynb #8b08ac56
 def _pool(data: Dataset, fold: Rows, runs: list[Run], config: dict[str, object]) -> Run:
     order = np.argsort(np.argsort(fold, kind="stable"))
-    _, ceilings = summarise_repeats(data.trial_responses, data.trials.stimulus.to_numpy(), np.ones(len(fold), bool))
+    shown = data.trials.stimulus.to_numpy()
+    data = data.with_ceilings(summarise_repeats(flat(data.trial_responses), shown, np.ones(len(fold), bool))[1])
     histories = [run.history.assign(fold=number) for number, run in enumerate(runs, 1) if run.history is not None]
     return Run(
         config | {"facts": {f"fold {number}": run.config["facts"] for number, run in enumerate(runs, 1)}},
-        data.voxels.assign(noise_ceiling=np.where(np.isnan(ceilings), data.voxels.noise_ceiling, ceilings)),
+        data.voxels,
         data.stimuli.assign(split="test", fold=fold),
         copied(concatenated([run.responses for run in runs]), order),
         copied(concatenated([run.predictions for run in runs]), order),
         pd.concat(histories, ignore_index=True) if histories else None,
         data.arrays,
+        data.ceilings,
     )
 
 
