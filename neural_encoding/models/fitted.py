@@ -31,7 +31,7 @@ from .posing import Units
 from .run import Run
 from ..nets.extraction import Tap
 
-# %% ../../nbs/4_models/52_fitted.ipynb #da9c34f9
+# %% ../../nbs/4_models/52_fitted.ipynb #bc41e10a
 class Fitted:
     "Feature spaces, a readout and units, with their `run`."
 
@@ -62,7 +62,8 @@ class Fitted:
     def predict(self, images: Any, features: Any = None) -> Responses:
         """`(n_images, n_voxels)` responses, in the dataset's units, to a folder, files, arrays or `data.images`.
 
-        They have a third axis if the data had `times`. A model that was fitted on features of yours takes these images' in `features`, by name.
+        They have a third axis if the data had `times`.
+        A model that was fitted on features of yours takes these images' in `features`, by name.
         """
         images = as_images(images)
         columns = self.gathered(self.from_maps, self.maps(images, features), (len(images), len(self.units.columns)))
@@ -124,7 +125,7 @@ class Fitted:
         return pd.DataFrame(fields.numpy(), columns=["x", "y", "size"])
 
     def shares(self, of_variance: bool = False) -> pd.DataFrame:
-        """A row per voxel (and `time`): `voxel`, `roi`, and the share of each space of banded ridge, or each member of a stack.
+        """A row per voxel and any `time`, with the share of each space of banded ridge, or each member of a stack.
 
         Shares sum to 1. For banded ridge they may be `of_variance` instead, and then sum to what the model explains.
         """
