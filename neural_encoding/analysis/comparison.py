@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['SINGLE_SEED', 'Comparison', 'compare', 'leaders', 'standings']
 
-# %% ../../nbs/5_analysis/53_comparison.ipynb #b9ff0664
+# %% ../../nbs/5_analysis/53_comparison.ipynb #90e97c10
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ def _tests(pairs: list[tuple[Scored, Scored]], one_model: bool) -> pd.DataFrame:
         single_seed=lone.any() & (n == 1) & (not one_model),
     )
 
-# %% ../../nbs/5_analysis/53_comparison.ipynb #8e6eb269
+# %% ../../nbs/5_analysis/53_comparison.ipynb #7978c0f2
 _COLUMNS = ["roi", "model", "reference", "metric", *Difference._fields, "q", "varies", "n", "single_seed", "simulated"]
 
 
@@ -82,6 +83,7 @@ class Comparison:
         self.fits: dict[str, dict[str, list[Entry]]] = {}
         self._scored: dict[tuple[str, ...], Scored] = {}
         for entry in gather(runs):
+            entry = replace(entry, run=entry.run.at(None, "A Comparison"))
             self.fits.setdefault(entry.model, {}).setdefault(entry.subject, []).append(entry)
 
     def _rois(self, subject: str | None) -> set[str]:
@@ -145,21 +147,42 @@ class Comparison:
             .assign(q=lambda t: fdr(t.p))
         )
 
-# %% ../../nbs/5_analysis/53_comparison.ipynb #d153ffb4
+# %% ../../nbs/5_analysis/53_comparison.ipynb #eaf78a32
+def _by_time(entries: list[Entry]) -> Iterator[tuple[float | None, list[Entry]]]:
+    "The runs at each time that all have; or as they are, if none has a time axis."
+    axes = [{*entry.run.config["times"]} for entry in entries if entry.run.times is not None]
+    if not axes:
+        yield None, entries
+        return
+    if len(axes) < len(entries) or not (shared := set.intersection(*axes)):
+        raise ValueError("These runs have no time in common; fit them all to responses at the same times")
+    if lost := set.union(*axes) - shared:
+        warn(f"The runs are compared without the {len(lost)} times that only some have")
+    for time in sorted(shared):
+        yield time, [replace(entry, run=entry.run.at(time)) for entry in entries]
+
+
 def compare(runs: Any, reference: str | None = None, *, metric: str = "pcc", by_subject: bool = False) -> pd.DataFrame:
     """A row per ROI and model: its mean score's `difference` from that of `reference`, by default the first model.
 
     `runs` maps each name to a fitted model, a run, a run's folder, or a list of those for its seeds and subjects.
     `low` and `high` bound the 95% interval, `p` is two-sided, and `q` corrects it for all rows of the table.
+    Runs in time have a row per `time` too, so `q` is the false discovery rate over all ROIs, times and models.
     """
-    comparison = Comparison(runs, metric)
-    if len(comparison.fits) < 2:
-        raise ValueError(f"Need two models or more, got {list(comparison.fits)}; name them: {{'a': run, 'b': other}}")
-    reference = next(iter(comparison.fits)) if reference is None else reference
-    table = comparison.by_subject(reference) if by_subject else comparison.against(reference)
-    if comparison.refusals:
-        raise ValueError(next(iter(comparison.refusals)))
-    for note in [*comparison.notes, *[SINGLE_SEED] * bool(table.single_seed.any())]:
+    entries = gather(runs)
+    if len(models := list(dict.fromkeys(entry.model for entry in entries))) < 2:
+        raise ValueError(f"Need two models or more, got {models}; name them: {{'a': run, 'b': other}}")
+    reference, tables, notes = models[0] if reference is None else reference, [], dict[str, None]()
+    for time, some in _by_time(entries):
+        comparison = Comparison(some, metric)
+        tables.append(comparison.by_subject(reference) if by_subject else comparison.against(reference))
+        if comparison.refusals:
+            raise ValueError(next(iter(comparison.refusals)))
+        if time is not None:
+            tables[-1].insert(list(tables[-1]).index("roi") + 1, "time", time)
+        notes |= comparison.notes
+    table = pd.concat(tables).sort_index(kind="stable", ignore_index=True).assign(q=lambda rows: fdr(rows.p))
+    for note in [*notes, *[SINGLE_SEED] * bool(table.single_seed.any())]:
         warn(note)
     return table
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['voxel_results', 'export_map']
 
-# %% ../../nbs/5_analysis/73_exports.ipynb #5a6bdaa1
+# %% ../../nbs/5_analysis/73_exports.ipynb #0367b0f2
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,19 +16,26 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ..data.formats.arrays import read_npy
-from ..data.formats.tables import numeric_columns, read_table, unescaped
+from ..data.formats.tables import as_numbers, numeric_columns, read_table, unescaped
 from ..data.positions import Positions
+from ..data.times import time_index
 from ..files import PathLike, atomic_path
 from ..models.run import Run
 from ..progress import warn
 
-# %% ../../nbs/5_analysis/73_exports.ipynb #c5
-def _read_result(path: Path, voxels: pd.DataFrame) -> pd.DataFrame:
+# %% ../../nbs/5_analysis/73_exports.ipynb #c0199b08
+def _read_result(path: Path, run: Run, time: float | None) -> pd.DataFrame:
+    voxels = run.voxels
     if path.suffix == ".npy":
         if (maps := np.atleast_2d(read_npy(path))).shape[1:] != (len(voxels),):
             raise ValueError(f"{path} has shape {maps.shape}, and must be maps x the run's {len(voxels)} voxels")
         return pd.DataFrame(maps.T).rename(columns=str)
     text = unescaped(read_table(path, ["voxel"])).drop(columns="unnamed: 0", errors="ignore")
+    if "time" in text and run.times is not None:
+        chosen = run.times[time_index(run.times, time, f"A map of {path}")]
+        text = text[np.isclose(as_numbers(path, text[["time"]])[:, 0], chosen, 0, 1e-7)].drop(columns="time")
+        if text.empty:
+            raise ValueError(f"{path} has no rows at {chosen:g} s")
     if text.empty:
         raise ValueError(f"{path} has no rows below its header")
     keys = ["voxel", "roi"] if "roi" in text else ["voxel"]
@@ -40,9 +47,13 @@ def _read_result(path: Path, voxels: pd.DataFrame) -> pd.DataFrame:
     return voxels[keys].merge(table, how="left").drop(columns=keys)
 
 
-def voxel_results(run: Run, columns: str | None = None, path: PathLike | None = None) -> pd.DataFrame:
+def voxel_results(
+    run: Run, columns: str | None = None, path: PathLike | None = None, time: float | None = None
+) -> pd.DataFrame:
     "The `columns` (joined by commas) of the run, or of the file `path`; by default `pcc`, or all the file's numbers."
-    table = _read_result(Path(path), run.voxels) if path else run.voxels.assign(**run.scores)
+    if not path or run.times is None:
+        run = run.at(time, "A map")
+    table = _read_result(Path(path), run, time) if path else run.voxels.assign(**run.scores)
     names = [name.strip() for name in columns.split(",")] if columns else ["pcc"]
     names = [name if name in table else name.lower() for name in names]
     if path and not columns:

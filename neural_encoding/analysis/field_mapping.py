@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['map_fields']
 
-# %% ../../nbs/5_analysis/71_field_mapping.ipynb #c2
+# %% ../../nbs/5_analysis/71_field_mapping.ipynb #e1f044df
 from itertools import product
 from typing import Any
 
@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from ..data.images import Pixels, as_images
+from ..data.times import time_index
 from ..models.model import Model
 from ..progress import track
 
-# %% ../../nbs/5_analysis/71_field_mapping.ipynb #5803a8a8
+# %% ../../nbs/5_analysis/71_field_mapping.ipynb #45202d5e
 _BAR_WIDTH, _STOPS = 0.2, np.linspace(-0.45, 0.45, 10)
 
 
@@ -41,7 +42,7 @@ def _pictures(images: Any, count: int, frame: tuple[int, int], rng: np.random.Ge
     return np.split(images[np.resize(rng.permutation(len(images)), (count, 2)).T.ravel()].resized(frame), 2)
 
 
-def _sweep(model: Model, backgrounds: Pixels, strips: Pixels) -> NDArray[np.float64]:
+def _sweep(model: Model, backgrounds: Pixels, strips: Pixels, place: int = 0) -> NDArray[np.float64]:
     "The RMS change in each prediction at each stop, rightwards and then downwards: `(2, n_stops, n_voxels)`."
     behind, inside = (torch.from_numpy(pixels).to(model.device) / 255 for pixels in (backgrounds, strips))
 
@@ -51,7 +52,7 @@ def _sweep(model: Model, backgrounds: Pixels, strips: Pixels) -> NDArray[np.floa
         return torch.where(bar.reshape(-1, *[1] * (3 - axis)), inside.roll(round(stop * side), axis), behind)
 
     def respond(pixels: torch.Tensor) -> torch.Tensor:
-        return torch.cat([model.respond(batch) for batch in pixels.split(64)])
+        return torch.cat([torch.atleast_3d(model.respond(batch))[:, :, place] for batch in pixels.split(64)])
 
     with torch.no_grad():
         before, changes = respond(behind), []
@@ -60,7 +61,7 @@ def _sweep(model: Model, backgrounds: Pixels, strips: Pixels) -> NDArray[np.floa
             changes.append((after - before).square().mean(dim=1).sqrt())
     return torch.stack(changes, dim=1).cpu().double().numpy()
 
-# %% ../../nbs/5_analysis/71_field_mapping.ipynb #f503cd76
+# %% ../../nbs/5_analysis/71_field_mapping.ipynb #10e8a0b7
 _CENTRES, _SIZES, _FLOORS = np.linspace(-0.5, 0.5, 101), np.geomspace(0.02, 1, 41), np.linspace(0, 0.4, 5)
 
 
@@ -83,7 +84,9 @@ def _fit_gaussians(profiles: NDArray[np.float64], aspect: float = 1) -> pd.DataF
     return pd.DataFrame(found, columns=["field_x", "field_y", "field_size"])
 
 
-def map_fields(model: Model, images: Any = None, n_pictures: int = 32, seed: int = 0) -> pd.DataFrame:
+def map_fields(
+    model: Model, images: Any = None, n_pictures: int = 32, seed: int = 0, time: float | None = None
+) -> pd.DataFrame:
     """Each voxel's `field_x` (rightwards), `field_y` (upwards), `eccentricity` and `field_size` (a Gaussian's s.d.).
 
     All are in image widths from the middle, and `polar_angle` is in degrees anticlockwise from the right. A size near 1
@@ -91,9 +94,10 @@ def map_fields(model: Model, images: Any = None, n_pictures: int = 32, seed: int
     """
     if not 1 <= n_pictures <= 1024:
         raise ValueError(f"The number of pictures must be from 1 to 1024, got {n_pictures}")
-    pictures = _pictures(images, n_pictures, model.frame, np.random.default_rng(seed))
+    place = time_index(model.run.times, time, "A receptive field")
+    backgrounds, strips = _pictures(images, n_pictures, model.frame, np.random.default_rng(seed))
     fields = model.run.voxels[["voxel", "roi"]].join(
-        _fit_gaussians(_sweep(model, *pictures), model.frame[0] / model.frame[1])
+        _fit_gaussians(_sweep(model, backgrounds, strips, place), model.frame[0] / model.frame[1])
     )
     x, y = fields.field_x, fields.field_y
     return fields.assign(eccentricity=np.hypot(x, y), polar_angle=np.degrees(np.arctan2(y, x)))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['attribute_pixels', 'Synthesis', 'synthesise_images']
 
-# %% ../../nbs/5_analysis/72_gradients.ipynb #9b942e31
+# %% ../../nbs/5_analysis/72_gradients.ipynb #af631e9f
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .experiments import Target, target_columns
+from .experiments import Target, columns_at
 from ..data.images import Pixels, as_images
 from ..hardware import true_float32
 from ..models.model import Model
@@ -35,12 +35,14 @@ def _require_steps(steps: int) -> None:
     if not 1 <= steps <= 10_000:
         raise ValueError(f"The number of steps must be from 1 to 10,000, got {steps}")
 
-# %% ../../nbs/5_analysis/72_gradients.ipynb #2fbdff50
-def attribute_pixels(model: Model, images: Any, target: Target = None, steps: int = 32) -> NDArray[np.float32]:
+# %% ../../nbs/5_analysis/72_gradients.ipynb #17ba3b38
+def attribute_pixels(
+    model: Model, images: Any, target: Target = None, steps: int = 32, time: float | None = None
+) -> NDArray[np.float32]:
     "Each pixel's share of the target's response: `(n_images, *model.frame)`, with row 0 at the top."
     _require_steps(steps)
     images, frame = as_images(images), model.frame
-    respond = model.mean_response(target_columns(model.run.voxels, target))
+    respond = model.mean_response(columns_at(model.run, target, time, "Attribution"))
     fades = ((torch.arange(steps, device=model.device) + 0.5) / steps).reshape(-1, 1, 1, 1)
     credits = np.empty((len(images), *frame), np.float32)
     for row in track(range(len(images)), "Attributing"):
@@ -49,7 +51,7 @@ def attribute_pixels(model: Model, images: Any, target: Target = None, steps: in
         credits[row] = (contrast[0] * gradients.sum(dim=0) / steps).sum(dim=2).cpu().numpy()
     return credits
 
-# %% ../../nbs/5_analysis/72_gradients.ipynb #0176c7e0
+# %% ../../nbs/5_analysis/72_gradients.ipynb #02b0979d
 class Synthesis(NamedTuple):
     "Images made for a target, and the response predicted for each as it is stored, in 8 bits."
 
@@ -79,13 +81,14 @@ def synthesise_images(
     steps: int = 100,
     contrast: float = 0.12,  # the most RMS distance from mid-grey, with black at 0 and white at 1
     seed: int = 0,
+    time: float | None = None,  # in seconds, for a model of responses in time
 ) -> Synthesis:
     "Images that drive the target, by gradient ascent from grey."
     _require_steps(steps)
     if not (1 <= n_images <= 64 and 0 < contrast <= 0.5):
         raise ValueError(f"Need 1 to 64 images and a contrast above 0 and up to 0.5, got {n_images} and {contrast}")
     frame, rng = model.frame, np.random.default_rng(seed)
-    respond = model.mean_response(target_columns(model.run.voxels, target))
+    respond = model.mean_response(columns_at(model.run, target, time, "Synthesis"))
     noise = torch.from_numpy(rng.standard_normal((n_images, *frame, 3), np.float32))
     pattern, reach = 0.2 * contrast * _natural(noise.to(model.device)), max(1, min(frame) // 32)
     for stride in track(np.linspace(0.3, 0.03, steps).tolist(), "Climbing"):

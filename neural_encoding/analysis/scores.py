@@ -6,7 +6,7 @@
 __all__ = ['METRICS', 'Entry', 'subject_of', 'study_fits', 'image_names', 'same_responses', 'gather', 'require_name',
            'tidy_scores', 'average', 'roi_means', 'summarise', 'sample_of', 'chance_of', 'significance']
 
-# %% ../../nbs/5_analysis/51_scores.ipynb #6a3d37ea
+# %% ../../nbs/5_analysis/51_scores.ipynb #b6bddc33
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ import pandas as pd
 from .sampling import Sample
 from .statistics import chance_threshold, fdr, permutation_test, relative_to_ceiling
 from ..data.formats.tables import read_written_table
+from ..data.times import flat
 from ..models.run import Run, overall_name, read_run
 
 # %% ../../nbs/5_analysis/51_scores.ipynb #c5
@@ -70,7 +71,7 @@ def _flatten(runs: Any, model: str | None = None) -> list[Entry]:
     named = runs.items() if isinstance(runs, Mapping) else [(model, part) for part in runs]
     return [entry for name, part in named for entry in _flatten(part, name)]
 
-# %% ../../nbs/5_analysis/51_scores.ipynb #3de11be9
+# %% ../../nbs/5_analysis/51_scores.ipynb #1165cbf6
 def image_names(run: Run) -> pd.Index:
     "The names of the test images."
     return pd.Index(run.stimuli.image.astype(str))
@@ -78,6 +79,11 @@ def image_names(run: Run) -> pd.Index:
 
 def same_responses(first: Run, second: Run) -> bool:
     "Whether two runs agree on the responses to the images that both have, in up to 1,000 of the voxels that both have."
+    if (first.times is None) != (second.times is None):
+        return False
+    if first.times is not None and second.times is not None:
+        shared = np.intersect1d(first.times, second.times)
+        return len(shared) > 0 and same_responses(first.at(shared[-1]), second.at(shared[-1]))
     images, runs = image_names(first).intersection(image_names(second)), (first, second)
     _, *columns = np.intersect1d(first.voxels.voxel, second.voxels.voxel, return_indices=True)
     ours, theirs = (
@@ -108,14 +114,20 @@ def require_name(name: str, known: Iterable[str], what: str = "run") -> None:
     if name not in (known := dict.fromkeys(known)):
         raise ValueError(f"No {what} is called {name!r}; choose from {', '.join(known)}")
 
-# %% ../../nbs/5_analysis/51_scores.ipynb #609ff09b
+# %% ../../nbs/5_analysis/51_scores.ipynb #91cb14f9
 METRICS = ("pcc", "r2", "mse", "unit_mse", "noise_ceiling", "relative_pcc")
 
 
+def _with_time(keys: list[str], scores: pd.DataFrame) -> list[str]:
+    return keys + ["time"] * ("time" in scores and "time" not in keys)
+
+
 def tidy_scores(runs: Any) -> pd.DataFrame:
-    "A row per `subject`, `model`, `seed`, `roi` and `voxel`, with `METRICS`, `top5`, `n_images` and `simulated`."
+    "A row per `subject`, `model`, `seed`, `roi`, `voxel` and any `time`: `METRICS`, `top5`, `n_images`, `simulated`."
     parts = [
-        entry.run.scores.drop_duplicates(["roi", "voxel"]).assign(
+        (own := entry.run.scores)
+        .drop_duplicates(_with_time(["roi", "voxel"], own))
+        .assign(
             subject=entry.subject,
             model=entry.model,
             seed=entry.seed,
@@ -127,18 +139,19 @@ def tidy_scores(runs: Any) -> pd.DataFrame:
     ]
     if not parts:
         raise ValueError("There are no runs to take scores from")
-    scores, keys = pd.concat(parts, ignore_index=True), ["subject", "model", "seed", "roi", "voxel"]
+    scores = pd.concat(parts, ignore_index=True)
+    keys = _with_time(["subject", "model", "seed", "roi", "voxel"], scores)
     if len(twice := scores[scores.duplicated(keys)]):
         model, subject, seed = twice[["model", "subject", "seed"]].iloc[0]
         raise ValueError(f"Two runs are {model} on {subject} with seed {seed}; give each its own name")
     scores = scores.assign(unit_mse=1 - scores.r2, relative_pcc=relative_to_ceiling(scores.pcc, scores.noise_ceiling))
     return scores[[*keys, *METRICS, "top5", "n_images", "simulated"]]
 
-# %% ../../nbs/5_analysis/51_scores.ipynb #2b6e3258
+# %% ../../nbs/5_analysis/51_scores.ipynb #c71702b4
 def average(scores: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    "The mean of the metrics within each group of `by`, in order of first appearance."
+    "The mean of the metrics within each group of `by`, and at each `time` if any, in order of first appearance."
     how = {name: "mean" for name in (*METRICS, "top5") if name in scores} | {"simulated": "any"}
-    return scores.groupby(by, sort=False, as_index=False).agg(how)
+    return scores.groupby(_with_time(by, scores), sort=False, as_index=False, dropna=False).agg(how)
 
 
 def roi_means(scores: pd.DataFrame) -> pd.DataFrame:
@@ -154,11 +167,12 @@ def summarise(scores: pd.DataFrame, metric: str = "pcc") -> pd.DataFrame:
     if metric not in (*METRICS, "top5"):
         raise ValueError(f"There is no metric called {metric!r}; choose from {', '.join(METRICS)}, top5")
     varies = "subject" if scores.subject.nunique() > 1 else "seed"
-    groups = average(roi_means(scores), ["model", "roi", varies]).groupby(["model", "roi"], sort=False)
+    means = average(roi_means(scores), ["model", "roi", varies])
+    groups = means.groupby(_with_time(["model", "roi"], scores), sort=False, dropna=False)
     summary = groups[metric].agg(mean="mean", sd="std", n="count").reset_index()
     return summary.assign(varies=f"{varies}s", metric=metric, simulated=scores.simulated.any())
 
-# %% ../../nbs/5_analysis/51_scores.ipynb #22fa93e5
+# %% ../../nbs/5_analysis/51_scores.ipynb #4cb7d981
 def sample_of(run: Run) -> Sample:
     "The run's test images, in their groups and, if it was cross-validated, their folds."
     return Sample(run.stimuli if "folds" in run.config else run.stimuli.filter(["image", "group"]))
@@ -172,7 +186,8 @@ def chance_of(run: Run) -> float:
 
 
 def significance(run: Run, n_permutations: int = 10_000) -> pd.DataFrame:
-    "The run's scores with each voxel's permutation `p`, its FDR `q`, and the r of `chance`."
-    p = permutation_test(run.responses, run.predictions, n_permutations, sample=sample_of(run))
-    tests = pd.DataFrame({"voxel": run.voxels.voxel, "p": p}).drop_duplicates("voxel")
+    "The run's scores with each voxel's permutation `p`, its FDR `q` over all voxels and times, and the r of `chance`."
+    p = permutation_test(flat(run.responses), flat(run.predictions), n_permutations, sample=sample_of(run))
+    keys = _with_time(["voxel"], run.scores)
+    tests = run.scores[keys].assign(p=p).drop_duplicates(keys)
     return run.scores.merge(tests.assign(q=fdr(tests.p)), how="left").assign(chance=chance_of(run))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['annotated', 'stars', 'lay_out', 'results_table', 'show_table', 'to_latex', 'export_table']
 
-# %% ../../nbs/5_analysis/58_tables.ipynb #69881441
+# %% ../../nbs/5_analysis/58_tables.ipynb #2927a6fc
 import html
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 
 import pandas as pd
 
+from .best_times import at_best_times
 from .comparison import SINGLE_SEED, Comparison, leaders, standings
 from .sampling import TESTED_METRICS
 from .scores import gather, summarise, tidy_scores
@@ -51,7 +52,7 @@ def lay_out(cells: pd.DataFrame, note: str, columns: str) -> pd.DataFrame:
     bold = list(zip(cells.row[cells.bold], cells[columns][cells.bold]))
     return annotated(table, f"{spread} {note}".strip(), cells.simulated.any(), bold)
 
-# %% ../../nbs/5_analysis/58_tables.ipynb #16e7aa11
+# %% ../../nbs/5_analysis/58_tables.ipynb #b8ab32eb
 def results_table(
     runs: Any,  # as `compare` takes them
     metrics: Sequence[str] = ("mse", "pcc", "r2"),
@@ -59,7 +60,8 @@ def results_table(
     columns: str = "roi",  # or "metric", which leaves a row per ROI and model
 ) -> pd.DataFrame:
     "A row per metric and model and a column per ROI. The best model is bold, with those that tie with it."
-    scores, parts, notes = tidy_scores(entries := gather(runs)), [], dict[str, None]()
+    entries, times = at_best_times(gather(runs))
+    scores, parts, notes = tidy_scores(entries), [], dict.fromkeys(times)
     for metric in metrics:
         cells = summarise(scores, metric).assign(mark="", bold=False)
         if metric in TESTED_METRICS and scores.model.nunique() > 1:

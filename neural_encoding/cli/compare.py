@@ -13,7 +13,7 @@ import typer
 
 from .console import Overwrite, app, print_table, require_suffix
 
-# %% ../../nbs/7_interfaces/74_compare_command.ipynb #9d2407b3
+# %% ../../nbs/7_interfaces/74_compare_command.ipynb #b78d558c
 @app.command()
 def compare(
     runs: Annotated[list[Path], typer.Argument(help="Run folders, studies, or folders of them.")],
@@ -33,9 +33,12 @@ def compare(
         require_suffix(out, ".csv")
         require_free(out, overwrite)
     table = comparison.compare(*rivals(runs, reference), by_subject=by_subject)
-    shown = table.filter(["subject", "roi", "model"]).join(table[["difference", "low", "high"]].map(format_difference))
+    shown = table.filter(["subject", "roi", "time", "model"]).join(
+        table[["difference", "low", "high"]].map(format_difference)
+    )
     title = f"Mean r less that of {table.reference.iloc[0]}, with its 95% interval"
     title += "".join(f" over {varies}" for varies in sorted(table.varies.dropna(), key=len)[-1:])
+    title += "; q is corrected over all times too" * ("time" in table)
     print_table(shown.assign(p=table.p.map(format_p), q=table.q.map(format_p)), title, bool(table.simulated.any()))
     if out:
         write_table(table, out, overwrite)

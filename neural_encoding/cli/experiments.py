@@ -6,14 +6,14 @@
 __all__ = ['Roi', 'Voxel', 'Seed', 'TableFile', 'algonauts', 'Download', 'rank', 'contrast', 'fields', 'attribute', 'synthesise',
            'write', 'score']
 
-# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #15f624b2
+# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #768fea31
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from .console import Device, Features, Overwrite, app, parse_features, print_table, require_suffix
-from .models import ImageFolder, RunFolder
+from .models import ImageFolder, RunFolder, Time
 from ..files import atomic_path, require_free, write_array
 
 # %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #c5
@@ -38,7 +38,7 @@ def _picture_beside(out: Path, suffix: str, overwrite: bool) -> Path:
         require_free(path, overwrite)
     return path
 
-# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #92f5ecad
+# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #47d66f3b
 @app.command(rich_help_panel=_PANEL)
 def rank(
     run: RunFolder,
@@ -46,6 +46,7 @@ def rank(
     out: TableFile,
     roi: Roi = None,
     voxel: Voxel = None,
+    time: Time = None,
     features: Features = None,
     device: Device = None,
     overwrite: Overwrite = False,
@@ -60,7 +61,7 @@ def rank(
 
     (target, name), picture = _target(roi, voxel), _picture_beside(out, ".csv", overwrite)
     pictures, model = images_at(images), Model.load(run, device)
-    ranking = rank_images(model, pictures, target, parse_features(features))
+    ranking = rank_images(model, pictures, target, parse_features(features), time)
     write_table(ranking, out, overwrite)
     save_figure(plot_ranking(ranking, pictures, f"Best and worst for {name}", model.run.simulated), picture, overwrite)
     print_table(ranking.head(10).drop(columns="row"), f"Predicted responses of {name}", model.run.simulated)
@@ -75,6 +76,7 @@ def contrast(
     out: Annotated[Path, typer.Option(help="The .csv file to write, with a row per voxel.")],
     features: Features = None,
     second_features: Annotated[list[str] | None, typer.Option(metavar="NAME=FILE", help="The second folder's.")] = None,
+    time: Time = None,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -85,19 +87,20 @@ def contrast(
 
     require_suffix(out, ".csv")
     require_free(out, overwrite)
-    model, own = Model.load(run, device), map(parse_features, (features, second_features))
-    by_voxel, by_roi = contrast_images(model, first, second, *own)
+    model, (own, second_own) = Model.load(run, device), map(parse_features, (features, second_features))
+    by_voxel, by_roi = contrast_images(model, first, second, own, second_own, time)
     write_table(by_voxel, out, overwrite)
     print_table(by_roi, f"Predicted responses to {first} less those to {second}", model.run.simulated)
     print(f"Saved {out}")
 
-# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #9bf89eb7
+# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #12c73d10
 @app.command(rich_help_panel=_PANEL)
 def fields(
     run: RunFolder,
     out: TableFile,
     images: Annotated[Path | None, typer.Option(help="Probe with these, and not with random shapes.")] = None,
     pictures: Annotated[int, typer.Option(help="How many to probe with. More are slower and more exact.")] = 32,
+    time: Time = None,
     seed: Seed = 0,
     device: Device = None,
     overwrite: Overwrite = False,
@@ -110,14 +113,14 @@ def fields(
     from neural_encoding.plots.style import save_figure
 
     picture = _picture_beside(out, ".csv", overwrite)
-    table = map_fields(model := Model.load(run, device), images, pictures, seed)
+    table = map_fields(model := Model.load(run, device), images, pictures, seed, time)
     write_table(table, out, overwrite)
     save_figure(plot_coverage(table, simulated=model.run.simulated, shape=model.frame), picture, overwrite)
     medians = table.drop(columns=["voxel", "polar_angle"]).groupby("roi", sort=False, as_index=False).median()
     print_table(medians, "Median receptive fields", model.run.simulated)
     print(f"Saved {out} and {picture}")
 
-# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #ef5e9c2d
+# %% ../../nbs/7_interfaces/91_experiment_commands.ipynb #dc7396fd
 @app.command(rich_help_panel=_PANEL)
 def attribute(
     run: RunFolder,
@@ -125,6 +128,7 @@ def attribute(
     out: Annotated[Path, typer.Option(help="The .npy file to write. The first 24 are drawn beside it, as .png.")],
     roi: Roi = None,
     voxel: Voxel = None,
+    time: Time = None,
     steps: Annotated[int, typer.Option(help="Gradients for each image.")] = 32,
     device: Device = None,
     overwrite: Overwrite = False,
@@ -138,7 +142,7 @@ def attribute(
 
     (target, name), picture = _target(roi, voxel), _picture_beside(out, ".npy", overwrite)
     pictures, model = as_images(images), Model.load(run, device)
-    write_array(credits := attribute_pixels(model, pictures, target, steps), out, overwrite)
+    write_array(credits := attribute_pixels(model, pictures, target, steps, time), out, overwrite)
     figure = plot_attribution(pictures[:24], credits[:24], f"Pixels that drive {name}", model.run.simulated)
     save_figure(figure, picture, overwrite)
     print(f"Saved {out} and {picture}")
@@ -150,6 +154,7 @@ def synthesise(
     out: Annotated[Path, typer.Option(help="The .png file to write.")],
     roi: Roi = None,
     voxel: Voxel = None,
+    time: Time = None,
     steps: Annotated[int, typer.Option(help="Steps of gradient ascent.")] = 100,
     contrast: Annotated[float, typer.Option(help="The most RMS contrast, up to 0.5.")] = 0.12,
     seed: Seed = 0,
@@ -164,7 +169,7 @@ def synthesise(
 
     (target, name), picture = _target(roi, voxel), _picture_beside(out, ".png", overwrite)
     model = Model.load(run, device)
-    [image], [response] = synthesise_images(model, target, steps=steps, contrast=contrast, seed=seed)
+    [image], [response] = synthesise_images(model, target, steps=steps, contrast=contrast, seed=seed, time=time)
     with atomic_path(picture, overwrite) as partial:
         Image.fromarray(image).save(partial)
     print(f"Saved {out}, for which {name}{' (simulated)' * model.run.simulated} is predicted to give {response:.3f}")

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['Columns', 'ValuesFile', 'map_', 'export']
 
-# %% ../../nbs/7_interfaces/90_map_commands.ipynb #c2
+# %% ../../nbs/7_interfaces/90_map_commands.ipynb #2376aebd
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from .console import Overwrite, app
-from .models import RunFolder
+from .models import RunFolder, Time
 
-# %% ../../nbs/7_interfaces/90_map_commands.ipynb #c4
+# %% ../../nbs/7_interfaces/90_map_commands.ipynb #bd69e843
 Columns = Annotated[str | None, typer.Option(help="Joined by commas. By default pcc, or all numbers in --values.")]
 ValuesFile = Annotated[Path | None, typer.Option(help="A CSV with a `voxel` column, or a .npy of maps x voxels.")]
 _MOST_MAPS = 24
@@ -26,6 +26,7 @@ def map_(
     out: Annotated[Path, typer.Option(help="The .png, .pdf or .svg file to write.")],
     columns: Columns = None,
     values: ValuesFile = None,
+    time: Time = None,
     views: Annotated[str | None, typer.Option(help="Of flat,lateral,medial,posterior,ventral,slices.")] = None,
     limits: Annotated[tuple[float, float] | None, typer.Option(help="The ends of the colour scale.")] = None,
     cmap: Annotated[str | None, typer.Option(help="A matplotlib colour map.")] = None,
@@ -46,7 +47,7 @@ def map_(
     if (nsd and pycortex) or (transform and not pycortex):
         raise ValueError("Give --nsd, or --pycortex with or without --transform")
     results = read_run(run)
-    table, meta = voxel_results(results, columns, values), results.config["data"]
+    table, meta = voxel_results(results, columns, values, time), results.config["data"]
     if table.shape[1] > _MOST_MAPS:
         raise ValueError(f"{table.shape[1]} maps are too many for a figure; choose up to {_MOST_MAPS} with --columns")
     own = nsd_flat_map(nsd, meta) if nsd else pycortex_flat_map(pycortex, transform) if pycortex else None
@@ -64,13 +65,14 @@ def map_(
     save_figure(figure, out, overwrite)
     print(f"Saved {out}")
 
-# %% ../../nbs/7_interfaces/90_map_commands.ipynb #c5
+# %% ../../nbs/7_interfaces/90_map_commands.ipynb #d3a33517
 @app.command()
 def export(
     run: RunFolder,
     out: Annotated[Path, typer.Option(help="A .nii.gz file, or a .gii file, which gets lh. and rh. in front.")],
     columns: Columns = None,
     values: ValuesFile = None,
+    time: Time = None,
     overwrite: Overwrite = False,
 ) -> None:
     "Write a run's scores, or any value per voxel, as NIfTI or GIFTI."
@@ -78,7 +80,7 @@ def export(
     from neural_encoding.models.run import read_run
 
     results = read_run(run)
-    table = voxel_results(results, columns, values)
+    table = voxel_results(results, columns, values, time)
     written = export_map(table, results.voxels, results.config["data"], results.arrays, out, overwrite)
     names = ", ".join(table.columns) if table.shape[1] < 12 else f"{table.shape[1]} maps"
     print(f"Saved {names} in {' and '.join(map(str, written))}")

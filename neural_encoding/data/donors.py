@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_VOXELS', 'Donor']
 
-# %% ../../nbs/1_data/48_donors.ipynb #8ac9191f
+# %% ../../nbs/1_data/48_donors.ipynb #264d358e
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -18,11 +18,12 @@ from .copies import glimpses, may_show
 from .dataset import Dataset
 from .folder import load_dataset
 from .images import Images
+from .times import flat, reliable_columns
 from .trials import Responses, mean_and_sd
 from ..files import PathLike, digest
 from ..large import copied
 
-# %% ../../nbs/1_data/48_donors.ipynb #ba01fe76
+# %% ../../nbs/1_data/48_donors.ipynb #7d32baa4
 MOST_VOXELS = 256
 
 
@@ -39,6 +40,9 @@ class Donor(NamedTuple):
     def of(cls, given: Dataset | PathLike) -> Self:
         "From a dataset, or its path."
         data = given if isinstance(given, Dataset) else load_dataset(given, keep_split=False)
+        if data.times is not None:
+            sd = mean_and_sd(flat(data.responses))[1].reshape(len(data.voxels), -1)
+            data = data.columns().select_voxels(reliable_columns(np.asarray(data.ceilings), sd, MOST_VOXELS))
         name, voxels = (
             str(data.meta.get("name", "a dataset")),
             data.voxels.reset_index(drop=True).drop_duplicates("voxel"),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_folder', 'load_dataset', 'open_dataset']
 
-# %% ../../nbs/1_data/17_folder.ipynb #9d383230
+# %% ../../nbs/1_data/17_folder.ipynb #374c25c1
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PureWindowsPath
@@ -26,7 +26,7 @@ from .responses import Selection, read_responses
 from .storage import read_dataset
 from .voxel_table import with_voxel_table
 from ..files import PathLike
-from ..progress import warn
+from ..progress import say, warn
 
 # %% ../../nbs/1_data/17_folder.ipynb #9681215a
 def _image_files(folder: Path, names: pd.Series) -> dict[str, tuple[str, Path]]:
@@ -112,7 +112,7 @@ def _files(given: _Files, folder: Path, stem: str) -> list[Path]:
         return list_files(path for path in (folder / stem, folder / "responses.txt") if path.exists())
     return paths
 
-# %% ../../nbs/1_data/17_folder.ipynb #858bd7ce
+# %% ../../nbs/1_data/17_folder.ipynb #5d37a31a
 def read_folder(
     folder: PathLike,
     responses: _Files = None,  # files, a folder or a pattern; by default the folder's responses.*
@@ -143,7 +143,10 @@ def read_folder(
         )
     names = _roi_names(folder / "rois.csv") if labels and (folder / "rois.csv").exists() else {}
     selection = Selection(_files(mask, folder, "mask"), labels, names, align, order)
-    recording, n_places = read_responses(paths, trials, selection, variable)
+    times_file = folder / "times.csv" if (folder / "times.csv").exists() else None
+    recording, n_places = read_responses(paths, trials, selection, variable, times_file)
+    if recording.values.ndim == 3 and recording.times is None:
+        say(f"Reading {paths[0]} as trials x voxels x times. There is no times.csv, so the times are 0, 1, 2 ...")
     if (folder / "voxels.csv").exists():
         recording.voxels = with_voxel_table(folder / "voxels.csv", recording.voxels, n_places, bool(labels))
     try:
@@ -151,6 +154,7 @@ def read_folder(
             [files[name] for name in stimuli.image],
             recording.values,
             shown=pd.factorize(trials.image)[0],
+            times=recording.times,
             trials=_more_of_trials(folder / "trials.csv", trials, recording.trials),
             captions=[captions.get(name, []) for name in stimuli.image],
             stimuli=stimuli,

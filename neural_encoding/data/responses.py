@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Selection', 'read_responses']
 
-# %% ../../nbs/1_data/28_responses.ipynb #ac016611
+# %% ../../nbs/1_data/28_responses.ipynb #bae82d03
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -21,9 +21,11 @@ from .formats.atlases import Atlas, choose_voxels, on_columns, on_grid, read_atl
 from .formats.files import in_order, named_files, read_file
 from .formats.recording import GIFTI, MATRICES, Recording, stem_of, suffix_of
 from .formats.surfaces import hemisphere_in, surface_meta
+from .formats.timed import as_timed
 from .formats.volumes import Grid, columns_in_volume, read_voxels
 from .pairing import named_images, pair_rows
 from .regions import HEMISPHERES, in_volume, on_surface
+from .times import same_times
 from ..large import concatenated, copied
 from ..progress import say, track, warn
 
@@ -72,11 +74,13 @@ def _listed(paths: Any) -> str:
     names = [str(path) for path in paths]
     return ", ".join(names if len(names) < 4 else [names[0], "...", names[-1]])
 
-# %% ../../nbs/1_data/28_responses.ipynb #cd4007f4
+# %% ../../nbs/1_data/28_responses.ipynb #01f1106e
 def _joined(files: _Files, trials: pd.DataFrame) -> Recording:
     "The matrices of `files` as one, with a row for each of `trials`."
     first, source = next(iter(files.values())), _listed(files)
     for path, part in files.items():
+        if part.values.shape[2:] != first.values.shape[2:] or not same_times(part.times, first.times):
+            raise ValueError(f"Every file of responses must have the same times, but {path} differs from the first")
         if part.values.shape[1] != first.values.shape[1] or not part.voxels.equals(first.voxels):
             raise ValueError(f"Every file of responses must have the same voxels, but {path} differs from the first")
     rows = pd.concat([part.trials.reindex(range(len(part.values))) for part in files.values()], ignore_index=True)
@@ -100,9 +104,11 @@ def _joined(files: _Files, trials: pd.DataFrame) -> Recording:
     used = ["its file", "file", "index", "unnamed: 0", None if images is None else images.name]
     return replace(first, values=values, trials=rows.drop(columns=used, errors="ignore").iloc[order])
 
-# %% ../../nbs/1_data/28_responses.ipynb #21103632
+# %% ../../nbs/1_data/28_responses.ipynb #c534ab33
 def _without_ids(path: Path, part: Recording, images: pd.Series) -> Recording:
     "A first column that holds the numbers of the `images` is no voxel, whatever its header."
+    if part.values.ndim == 3:
+        return part
     ids = pd.DataFrame({"row": [f"{value:.15g}" for value in part.values[:, 0].tolist()]})
     if part.values.shape[1] < 2 or len(ids) < 8 or ids.row.isin(["nan"]).any() or named_images(ids, images) is None:
         return part
@@ -112,6 +118,8 @@ def _without_ids(path: Path, part: Recording, images: pd.Series) -> Recording:
 
 
 def _upright(files: _Files, trials: pd.DataFrame) -> _Files:
+    if all(part.values.ndim == 3 for part in files.values()):
+        return files
     for path, part in files.items():
         if part.values.ndim not in (1, 2) or not part.values.size:
             raise ValueError(f"{path} has shape {part.values.shape}; it must be trials x voxels, or X x Y x Z x trials")
@@ -127,7 +135,7 @@ def _upright(files: _Files, trials: pd.DataFrame) -> _Files:
         warn(f"{_listed(files)} has as many columns as rows, and is read as trials x voxels")
     return files
 
-# %% ../../nbs/1_data/28_responses.ipynb #db171462
+# %% ../../nbs/1_data/28_responses.ipynb #4d3461e9
 def _as_volumes(path: Path, values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     "An array as X x Y x Z x trials."
     if values.ndim != 4 or values.shape[:3] == shape:
@@ -144,6 +152,8 @@ def _volumes(files: _Files, trials: pd.DataFrame, selection: Selection) -> Recor
         raise ValueError(
             f"{path} holds whole volumes, {part.values.shape}; choose voxels with a volume as --mask or --labels of "
             "`prepare folder` (in Python, `read_folder`), or put a mask.nii.gz or labels.nii.gz in the folder"
+            + f". Responses in time must be {len(trials)} trials x voxels x times"
+            * (len(part.values.shape) == 3)
         )
     grids = {}
     for path, part in files.items():
@@ -177,7 +187,7 @@ def _flattened(path: Path, recording: Recording, grid: Grid, selection: Selectio
     columns = columns_in_volume(path, recording.values, inside, selection.order).ravel()[voxels.voxel]
     return _in_space(replace(recording, values=copied(recording.values, columns=columns)), voxels, grid)
 
-# %% ../../nbs/1_data/28_responses.ipynb #7e92b214
+# %% ../../nbs/1_data/28_responses.ipynb #81e637d9
 def _by_hemisphere(files: _Files, n_trials: int) -> dict[str, _Files]:
     "Empty if the files are not of hemispheres."
     stated = {path: part.meta.get("hemisphere") for path, part in files.items()}
@@ -201,7 +211,8 @@ def _surfaces(sides: dict[str, _Files], trials: pd.DataFrame, selection: Selecti
         covered = {atlas.hemisphere for atlas in atlases}
         if atlases and None not in covered and (lacking := set(sides) - covered) and covered < set(sides):
             warn(f"Leaving out {lacking.pop()}, since {_listed(atlas.path for atlas in atlases)} does not cover it")
-    return Recording(values, next(iter(parts.values())).trials, voxels, meta)
+    first = next(iter(parts.values()))
+    return Recording(values, first.trials, voxels, meta, times=first.times)
 
 
 def _chosen_columns(recording: Recording, selection: Selection) -> Recording:
@@ -212,12 +223,28 @@ def _chosen_columns(recording: Recording, selection: Selection) -> Recording:
     meta = {key: value for key, value in recording.meta.items() if key != "labels"}
     return replace(recording, values=values, voxels=voxels.assign(**known), meta=meta)
 
-# %% ../../nbs/1_data/28_responses.ipynb #bbd6c5e5
+# %% ../../nbs/1_data/28_responses.ipynb #c544c2ed
+def _timed(files: _Files, n_trials: int, selection: Selection, times_file: Path | None) -> _Files:
+    "`files` as trials x voxels x times. Empty if they are volumes, or matrices with a spare axis."
+    arrays = [part.values for part in files.values()]
+    if not all(isinstance(one, np.ndarray) and one.ndim == 3 and (times_file or min(one.shape) > 1) for one in arrays):
+        return {}
+    if selection.grid:
+        if times_file and len(files) < n_trials:
+            raise ValueError(f"Responses at the times of {times_file} take no volume as mask; give ROIs in voxels.csv")
+        return {}
+    if len(files) > 1 and sum(map(len, arrays)) not in (n_trials, 2 * n_trials):
+        return {}
+    parts = {path: as_timed(path, part, None if arrays[1:] else n_trials, times_file) for path, part in files.items()}
+    return {path: part for path, part in parts.items() if part}
+
+
 def read_responses(
     paths: Sequence[Path],
     trials: pd.DataFrame,  # text, a row for each: `image`, and any other columns
     selection: Selection | None = None,  # by default every voxel
     variable: str | None = None,  # the array's name in a .mat, HDF5 or .npz file that holds several
+    times_file: Path | None = None,  # a times.csv, for responses with a time axis
 ) -> tuple[Recording, int]:
     "The responses in `paths` to `trials` at the chosen voxels, and the number of places that they were chosen from."
     if len(set(paths)) < len(paths):
@@ -231,15 +258,18 @@ def read_responses(
         files[path] = part = read_file(path, variable, n_trials, trials.columns)
         if len(paths) > 1 and type(part.values) is np.ndarray and part.values.ndim == 2:
             part.values = copied(part.values)  # so that many files do not fill the memory
+    files = (timed := _timed(files, len(trials), selection, times_file)) or files
+    if times_file and not timed:
+        warn(f"{times_file} is left out: {_listed(files)} is not trials x voxels x times")
     for part in files.values():
-        if not selection.grid and isinstance(part.values, np.ndarray) and part.values.ndim > 2:
+        if not (timed or selection.grid) and isinstance(part.values, np.ndarray) and part.values.ndim > 2:
             part.values = part.values.squeeze()
     if len(kinds := {len(part.values.shape) > 2 for part in files.values()}) > 1:
         raise ValueError(
             f"Every file of responses must have the same voxels, but only some of {_listed(paths)} are volumes; "
             "choose among them with a pattern such as 'beta_*.nii'"
         )
-    if kinds.pop():
+    if kinds.pop() and not timed:
         recording = _volumes(files, trials, selection)
         return recording, prod(recording.meta["volume_shape"])
     sides = _by_hemisphere(files, len(trials))

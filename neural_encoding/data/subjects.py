@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['combine']
 
-# %% ../../nbs/1_data/45_subjects.ipynb #e9c0e212
+# %% ../../nbs/1_data/45_subjects.ipynb #8a397acb
 from collections.abc import Mapping
 
 import numpy as np
@@ -15,12 +15,17 @@ from .captions import MODEL_LABELLED
 from .copies import originals
 from .dataset import Dataset
 from .images import joined
+from .times import same_times
 from ..progress import warn
 
-# %% ../../nbs/1_data/45_subjects.ipynb #6f970dc7
+# %% ../../nbs/1_data/45_subjects.ipynb #f4295872
 def combine(subjects: Mapping[str, Dataset]) -> Dataset:
     "One dataset from several, by subject name."
     datasets, names = list(subjects.values()), list(subjects)
+    times = datasets[0].times
+    for name, data in subjects.items():
+        if not same_times(data.times, times):
+            raise ValueError(f"Subjects are combined at the same times, and those of {names[0]} and {name} differ")
     tables = [
         data.stimuli.assign(owner=index, row=range(len(data.images)), captions=data.captions)
         for index, data in enumerate(datasets)
@@ -44,7 +49,7 @@ def combine(subjects: Mapping[str, Dataset]) -> Dataset:
     blocks, voxels, n_before = [], [], 0
     for index, (name, data) in enumerate(subjects.items()):
         own = every[(every.owner == index) & (every.is_test == (every.split == "test"))]
-        blocks.append(np.full((len(first), len(data.voxels)), np.nan, np.float32))
+        blocks.append(np.full((len(first), *data.responses.shape[1:]), np.nan, np.float32))
         responses, artefacts = data.without_artefacts()
         blocks[-1][own.place] = responses[own.row]
         if artefacts:
@@ -57,6 +62,8 @@ def combine(subjects: Mapping[str, Dataset]) -> Dataset:
     return Dataset.from_arrays(
         joined(data.images for data in datasets)[first.source.to_numpy()],
         np.hstack(blocks),
+        times=times,
+        ceilings=None if times is None else np.concatenate([np.asarray(data.ceilings) for data in datasets]),
         names=labels.where(~labels.duplicated(), first.owner.map(names.__getitem__) + "/" + labels),
         split=np.where(first.is_test, "test", "train").tolist(),
         captions=[texts if isinstance(texts, list) else [] for texts in first.captions],

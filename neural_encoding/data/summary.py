@@ -5,19 +5,23 @@
 # %% auto #0
 __all__ = ['facts', 'roi_table']
 
-# %% ../../nbs/1_data/33_summary.ipynb #c2
+# %% ../../nbs/1_data/33_summary.ipynb #9df8c82e
 import pandas as pd
 
 from .dataset import Dataset
+from .times import flat
 from .trials import mean_and_sd
 
-# %% ../../nbs/1_data/33_summary.ipynb #c4
+# %% ../../nbs/1_data/33_summary.ipynb #421b8139
 def facts(data: Dataset) -> dict[str, object]:
     "Where the data came from, and how they were shown."
     found = {name.replace("_", " "): value for name, value in data.meta.items() if value is not None}
     found.pop("counts before selection", None)
     repeats = data.stimuli.repeats.value_counts().sort_index()
     found["images by number of trials"] = ", ".join(f"{count} x {times}" for times, count in repeats.items())
+    if data.times is not None:
+        found["times"] = f"{len(data.times)}, from {data.times[0]:g} to {data.times[-1]:g} s"
+        found["ceiling and stability"] = "at each voxel's best time"
     found["z-scored sessions"] = data.trials.session.nunique() if "session" in data.trials else 0
     found["first image"] = "{} ({} x {} pixels)".format(data.stimuli.image[0], *data.images.picture(0).size)
     found["supercategories"] = len(set(data.stimuli.get("supercategory", [])) - {""})
@@ -26,7 +30,8 @@ def facts(data: Dataset) -> dict[str, object]:
 
 def roi_table(data: Dataset) -> pd.DataFrame:
     "A row per ROI: its voxels, how many are constant or never measured, and their median ceiling and stability."
-    voxels = data.voxels.assign(without_signal=~(mean_and_sd(data.responses)[1] > 0)).groupby("roi", sort=False)
+    varies = (mean_and_sd(flat(data.responses))[1] > 0).reshape(len(data.voxels), -1).any(axis=1)
+    voxels = data.voxels.assign(without_signal=~varies).groupby("roi", sort=False)
     table = pd.DataFrame({"voxels": voxels.size(), "without_signal": voxels.without_signal.sum()})
     if "stable" in data.meta:
         table["before_selection"] = pd.Series(data.meta["counts_before_selection"])

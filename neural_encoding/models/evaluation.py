@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate']
 
-# %% ../../nbs/4_models/54_evaluation.ipynb #8635de50
+# %% ../../nbs/4_models/54_evaluation.ipynb #786f8c17
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +17,7 @@ from .. import metrics
 from ..data.dataset import Dataset
 from ..data.folder import open_dataset
 from ..data.image_features import read_features
+from ..data.times import flat, same_times
 from ..features.table import Table
 from ..features.trials import Trials, trials_by_image
 from ..files import PathLike
@@ -25,10 +26,10 @@ from .model import Model
 from .run import Run, score_table
 from ..task import marks
 
-# %% ../../nbs/4_models/54_evaluation.ipynb #8f24408c
+# %% ../../nbs/4_models/54_evaluation.ipynb #70c085e4
 def _has_responses_of(run: Run, data: Dataset, columns: pd.Series) -> bool:
     rows = pd.Index(data.stimuli.image.astype(str)).get_indexer(run.stimuli.image.astype(str))
-    ours, theirs = copied(run.responses, rows >= 0), copied(data.responses, rows[rows >= 0], columns)
+    ours, theirs = flat(copied(run.responses, rows >= 0)), flat(copied(data.responses, rows[rows >= 0], columns))
     if len(ours) < 10:
         return bool(len(ours)) and np.allclose(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=True)
     return bool(pd.Series(metrics.pcc(ours, theirs)).quantile(0.1) > 0.98)  # another split z-scores a little otherwise
@@ -55,6 +56,12 @@ def evaluate(
 ) -> pd.DataFrame:
     "The scores of each of the model's voxels on the test images of `data`, which it must not have been trained on."
     data = model.as_seen(open_dataset(data))
+    if not same_times(data.times, model.run.times):
+        fitted, given = (
+            "no time axis" if times is None else f"{len(times)} times from {times[0]:g} to {times[-1]:g} s"
+            for times in (model.run.times, data.times)
+        )
+        raise ValueError(f"The times must be the same, and the model has {fitted}, and this dataset {given}")
     images, ours = data.images.called(data.stimuli.image)[data.test], model.run.voxels
     if seen := int(torch.isin(marks(images), model.units.seen.marks).sum()):
         raise ValueError(
@@ -72,4 +79,5 @@ def evaluate(
             "If these are new measurements of the same voxels, in the same order, pass same_voxels=True"
         )
     predictions = model.predict(images, _features_of_test_images(model, data, model.named(features)))
-    return score_table(voxels, copied(data.responses, data.test, voxels.place), predictions)
+    ceilings = None if data.ceilings is None else data.ceilings[voxels.place]
+    return score_table(voxels, copied(data.responses, data.test, voxels.place), predictions, data.times, ceilings)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Fitted']
 
-# %% ../../nbs/4_models/52_fitted.ipynb #49b43dcd
+# %% ../../nbs/4_models/52_fitted.ipynb #56df70ab
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..data.images import as_images
-from ..data.times import each_time, in_time
+from ..data.times import each_time, in_time, time_index
 from ..data.trials import Responses, Rows
 from ..features.attended import ATTENTION
 from ..features.captioner import Captioner
@@ -31,7 +31,7 @@ from .posing import Units
 from .run import Run
 from ..nets.extraction import Tap
 
-# %% ../../nbs/4_models/52_fitted.ipynb #bc41e10a
+# %% ../../nbs/4_models/52_fitted.ipynb #839a8752
 class Fitted:
     "Feature spaces, a readout and units, with their `run`."
 
@@ -110,18 +110,18 @@ class Fitted:
         "Each image's own caption, with the attention map of every word."
         return self.captioner.look(images, beam_width)
 
-    def receptive_fields(self) -> NDArray[np.float32]:
+    def receptive_fields(self, time: float | None = None) -> NDArray[np.float32]:
         "`(n_voxels, height, width)`: each voxel's field over the whole image, in its shape. Row 0 is the top."
         fields, aspect = (
             self._method("fields", "receptive fields; map_fields measures them")(self.spaces),
             self.spaces.aspect,
         )
         down, across = (max(1, round(max(fields.shape[1:]) * min(1, ratio))) for ratio in (aspect, 1 / aspect))
-        return nn.functional.adaptive_avg_pool2d(fields, (down, across))[self.units.columns.cpu()].numpy()
+        return nn.functional.adaptive_avg_pool2d(fields, (down, across))[self._at(time)].numpy()
 
-    def gaussians(self) -> pd.DataFrame:
+    def gaussians(self, time: float | None = None) -> pd.DataFrame:
         "The `x`, `y` and `size` (s.d.) of each voxel's Gaussian field, in image widths from the middle, y upwards."
-        fields = self._method("gaussians", "Gaussian fields")()[self.units.columns.cpu()]
+        fields = self._method("gaussians", "Gaussian fields")()[self._at(time)]
         return pd.DataFrame(fields.numpy(), columns=["x", "y", "size"])
 
     def shares(self, of_variance: bool = False) -> pd.DataFrame:
@@ -162,6 +162,11 @@ class Fitted:
     def from_maps(self, maps: list[Tensor]) -> Tensor:
         "The responses to one batch of `maps`."
         return self.units(self.readout.predict(maps))
+
+    def _at(self, time: float | None) -> Tensor:
+        "The readout's column for each voxel at `time`."
+        place = time_index(self.run.times, time, "A receptive field")
+        return self.units.columns.cpu().reshape(len(self.run.voxels), -1)[:, place]
 
     def _maps_of(self, pixels: Tensor) -> list[Tensor]:
         return self.spaces.of_pixels(pixels.to(self.device), self.readout.taps)

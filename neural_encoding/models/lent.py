@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Lent']
 
-# %% ../../nbs/4_models/53_lent.ipynb #e8de222d
+# %% ../../nbs/4_models/53_lent.ipynb #799c56d5
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import field
@@ -16,30 +16,35 @@ import torch
 from torch import Tensor, nn
 
 from ..data.images import Images
+from ..data.times import reliable_columns
 from ..features.space import ImageSpace
 from ..features.spaces import Spaces, taps_of
 from ..files import digest
 from .fitted import Fitted
 from .posing import Units
-from .run import read_config
+from .run import read_config, read_run
 from .saving import describe_parts, read_parts, restore_parts
 from ..nets.extraction import Tap
 from ..parts import Training, part_of
 from ..progress import warn
 from ..task import Seen, Stimuli, batches_of
 
-# %% ../../nbs/4_models/53_lent.ipynb #4ebff112
+# %% ../../nbs/4_models/53_lent.ipynb #9589de1d
+_MOST = 1024
+
+
 class _Lender(NamedTuple):
     spaces: Spaces
     readout: Any
     n_voxels: int
+    chosen: list[int] | None = None  # of a run in time, its reliable columns
 
     def predict(self, maps: list[Tensor]) -> Tensor:
-        return self.readout.predict(maps)[:, :: self.step].nan_to_num()
+        return self.readout.predict(maps)[:, self.columns].nan_to_num()
 
     @property
-    def step(self) -> int:
-        return -(-self.n_voxels // 1024)
+    def columns(self) -> list[int]:
+        return self.chosen or [*range(0, self.n_voxels, -(-self.n_voxels // _MOST))]
 
     @property
     def net(self) -> nn.Module:
@@ -60,19 +65,23 @@ class Lent(ImageSpace):
         self.stimuli, self.facts["donors"] = stimuli, []
         self._lenders, self._seen = map(list, zip(*(self._checked(run) for run in self.runs)))
         self.layout["lenders"] = [
-            describe_parts(one.spaces, one.readout) | {"n": one.n_voxels} for one in self._lenders
+            describe_parts(one.spaces, one.readout) | {"n": one.n_voxels, "chosen": one.chosen} for one in self._lenders
         ]
         self.layout["frame"] = max(one.spaces.frame for one in self._lenders)
         self.build()
 
     def build(self) -> None:
         self.net = nn.ModuleList(one.net for one in self._lenders).to(self.device).eval().requires_grad_(False)
-        width = sum(len(range(0, one.n_voxels, one.step)) for one in self._lenders)
+        width = sum(len(one.columns) for one in self._lenders)
         self.shapes, self.vectors = {"": (1, 1, width)}, {""}
 
     def restore(self, weights: dict[str, Tensor], given: Any = None) -> None:
         self._lenders = [
-            _Lender(*restore_parts("A donor", parts, part_of(weights, f"{number}."), self.device, {}), parts["n"])
+            _Lender(
+                *restore_parts("A donor", parts, part_of(weights, f"{number}."), self.device, {}),
+                parts["n"],
+                parts.get("chosen"),
+            )
             for number, parts in enumerate(self.layout["lenders"])
         ]
         self.build()
@@ -126,4 +135,10 @@ class Lent(ImageSpace):
                 "Borrow its dataset instead, from which they are dropped"
             )
         self.facts["donors"].append({"name": name, "images": len(units.trained_on), "dropped": 0})
-        return _Lender(spaces, readout, len(units.sd)), units.seen
+        chosen = None
+        if "times" in _config(run):
+            ceilings = np.asarray((run.run if isinstance(run, Fitted) else read_run(run)).ceilings)
+            columns = units.columns.cpu().numpy()
+            sd = units.sd.cpu().numpy()[columns].reshape(ceilings.shape)
+            chosen = np.unique(columns[reliable_columns(ceilings, sd, _MOST)]).tolist()
+        return _Lender(spaces, readout, len(units.sd), chosen), units.seen

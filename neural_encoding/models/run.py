@@ -6,7 +6,7 @@
 __all__ = ['FORMAT', 'score_table', 'at_peak', 'overall_name', 'roi_summary', 'Run', 'format_of', 'config_if_run', 'read_config',
            'read_run']
 
-# %% ../../nbs/4_models/42_run.ipynb #75bb86ff
+# %% ../../nbs/4_models/42_run.ipynb #82e6869a
 import json
 from collections.abc import Iterable
 from contextlib import suppress
@@ -26,9 +26,9 @@ from ..data.formats.tables import read_text, read_written_table
 from ..data.times import Times, column_table, each_time, flat, time_index
 from ..data.trials import Responses
 from ..files import PathLike, undamaged
-from ..large import copied, load_array
+from ..large import load_array
 
-# %% ../../nbs/4_models/42_run.ipynb #0251c349
+# %% ../../nbs/4_models/42_run.ipynb #055b2be3
 def score_table(
     voxels: pd.DataFrame,
     responses: Responses,
@@ -99,10 +99,13 @@ class Run:
     def at(self, time: float | None, what: str = "This") -> Self:
         "Only the time point nearest to `time`, as a run with no time axis. `what` names the use, in an error."
         place = time_index(self.times, time, what)
-        if self.times is None:
-            return self
-        voxels = self.voxels.assign(noise_ceiling=np.asarray(self.ceilings)[:, place])
-        return self._timeless(voxels, copied(self.responses[:, :, place]), copied(self.predictions[:, :, place]))
+        return self if self.times is None else self.picking(np.full(len(self.voxels), place))
+
+    def picking(self, places: NDArray[np.intp]) -> Self:
+        "A run with no time axis, which has each voxel at its own place in `times`."
+        rows = np.arange(len(self.voxels))
+        voxels = self.voxels.assign(noise_ceiling=np.asarray(self.ceilings)[rows, places])
+        return self._timeless(voxels, self.responses[:, rows, places], self.predictions[:, rows, places])
 
     def _timeless(self, voxels: pd.DataFrame, responses: Responses, predictions: Responses) -> Self:
         config = {key: value for key, value in self.config.items() if key != "times"}

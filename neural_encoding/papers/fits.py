@@ -24,7 +24,7 @@ from ..models.model import Model
 from ..models.recipes import recipe_of
 from ..models.registry import create_model
 
-# %% ../../nbs/8_papers/50_fits.ipynb #7b053dce
+# %% ../../nbs/8_papers/50_fits.ipynb #d9c0e04f
 class Fit(NamedTuple):
     "A fitted model, and its dataset with just the model's voxels."
 
@@ -35,6 +35,8 @@ class Fit(NamedTuple):
 def open_fit(run: Model | PathLike, data: Dataset | PathLike) -> Fit:
     "Open a run and the dataset that it was fitted to, and check that they belong together."
     model, data = run if isinstance(run, Model) else Model.load(run), open_dataset(data)
+    if data.times is not None or model.run.times is not None:
+        raise ValueError("The papers' analyses take responses with no time axis; fit one time point, data.at(time)")
     columns = model.run.voxels[["voxel", "roi"]].merge(data.voxels[["voxel", "roi"]].reset_index())["index"]
     data = data.select_voxels(columns)
     if not np.array_equal(model.as_seen(data).responses[data.test], model.run.responses, equal_nan=True):

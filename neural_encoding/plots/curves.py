@@ -5,17 +5,22 @@
 # %% auto #0
 __all__ = ['plot_learning_curve']
 
-# %% ../../nbs/6_plots/63_curves.ipynb #22516e82
+# %% ../../nbs/6_plots/63_curves.ipynb #05893bd2
 from math import ceil
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..data.times import roi_at
 from .style import legend, new_figure, palette, plain
 
-# %% ../../nbs/6_plots/63_curves.ipynb #a213d018
+# %% ../../nbs/6_plots/63_curves.ipynb #b43a14fa
 def plot_learning_curve(curve: pd.DataFrame) -> Figure:
     "The table from `learning_curve`. Colours are repeats, dashes are fits with donors, and bands are intervals."
+    if "time" in curve:  # each ROI at the time that is predicted best over all the fits
+        means = curve.groupby(["roi", "time"]).pcc.transform("mean").fillna(-1)
+        curve = curve[means == means.groupby(curve.roi).transform("max")]
+        curve = curve.assign(roi=[*map(roi_at, curve.roi, curve.time)])
     rois, colours, sizes = curve.groupby("roi", sort=False), palette(curve.repeats), sorted({*curve.images})
     down, across = ceil(len(rois) / 4), min(4, len(rois))
     figure = new_figure(2.2 + 3 * across, 0.5 + 2.6 * down, "Learning curve", bool(curve.simulated.any()))

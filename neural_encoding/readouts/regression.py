@@ -61,7 +61,7 @@ def in_blocks(solve: Callable[[Targets], Solved], name: str, targets: Targets) -
 
     return targets.by_blocks(name, work)
 
-# %% ../../nbs/4_readouts/22_regression.ipynb #bce09f5b
+# %% ../../nbs/4_readouts/22_regression.ipynb #8d3b5fc5
 class Regression(Reducing):
     "A regression on one layer of each space."
 
@@ -93,7 +93,8 @@ class Regression(Reducing):
             by_roi, heads = self._fit_spaces(features, spaces, targets)
         named = {roi: " + ".join(label(tap, features) for tap in taps) for roi, taps in by_roi.items()}
         if len(self.taps) > len(spaces):
-            say("Layers: " + ", ".join(f"{layers} for {roi}" for roi, layers in named.items()))
+            listed = [f"{layers} for {roi}" for roi, layers in named.items()]
+            say("Layers: " + ", ".join(listed[:40]) + " ... (all are in the run's facts)" * (len(listed) > 40))
         self.facts["layer_by_roi"] = named
         self.keep(heads, len(targets.rois))
 

@@ -5,20 +5,23 @@
 # %% auto #0
 __all__ = ['Results']
 
-# %% ../../nbs/7_interfaces/86_report_results.ipynb #17924942
+# %% ../../nbs/7_interfaces/86_report_results.ipynb #039fb289
 from functools import cached_property
 
 import pandas as pd
 
+from ..analysis.best_times import at_best_times
 from ..analysis.comparison import Comparison, leaders, standings
 from ..analysis.scores import METRICS, Entry, roi_means, significance, summarise, tidy_scores
 from ..models.run import overall_name
 
-# %% ../../nbs/7_interfaces/86_report_results.ipynb #fc56a00e
+# %% ../../nbs/7_interfaces/86_report_results.ipynb #08f9e675
 class Results:
     "Tables of some named runs. Models are compared with `reference`, by default the first."
 
     def __init__(self, entries: list[Entry], reference: str | None = None) -> None:
+        self.timed = [entry for entry in entries if entry.run.times is not None]
+        entries, self.time_notes = at_best_times(entries)
         self.entries, self.scores = entries, tidy_scores(entries)
         self.models, self.subjects = list(self.scores.model.unique()), list(self.scores.subject.unique())
         self.reference = reference or self.models[0]
@@ -74,8 +77,13 @@ class Results:
 
     def tables(self) -> dict[str, pd.DataFrame]:
         "Every table, by the name of its file."
-        return {
-            "voxel_scores": self.scores,
-            "scores": roi_means(self.scores),
-            "summary": pd.concat(map(self.summary, METRICS)),
-        } | ({"comparisons": pd.concat(self.comparisons.values())} if self.comparisons else {})
+        in_time = {"scores_in_time": roi_means(tidy_scores(self.timed))} if self.timed else {}
+        return (
+            in_time
+            | {
+                "voxel_scores": self.scores,
+                "scores": roi_means(self.scores),
+                "summary": pd.concat(map(self.summary, METRICS)),
+            }
+            | ({"comparisons": pd.concat(self.comparisons.values())} if self.comparisons else {})
+        )

@@ -20,7 +20,7 @@ from .collection import collect
 from .page import GENERATOR, Block, Picture, Table, render
 from .results import Results
 
-# %% ../../nbs/7_interfaces/89_report.ipynb #2afebc3c
+# %% ../../nbs/7_interfaces/89_report.ipynb #4c40c1a8
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
@@ -58,7 +58,8 @@ def _warnings(results: Results) -> list[str]:
         for warning, name in cases.items():
             if name and name not in found.setdefault(warning, []):
                 found[warning].append(name)
-    return [f"{warning}: {', '.join(names)}." for warning, names in found.items()]
+    notes = [f"{warning}: {', '.join(names)}" for warning, names in found.items()]
+    return [f"{note}." for note in notes + results.time_notes]
 
 
 def report_page(
@@ -72,6 +73,7 @@ def report_page(
         return render(title, "No fit has a result.", warnings, parts)
     parts |= {
         "Scores": sections.scores_section(results),
+        "Time": sections.time_section(results),
         "Noise ceiling": sections.ceiling_section(results),
         "Comparisons": sections.comparisons_section(results),
         "Published": sections.published_section(results),

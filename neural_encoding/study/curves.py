@@ -25,7 +25,7 @@ from ..models.registry import fit
 from ..models.run import Run, overall_name
 from ..progress import say
 
-# %% ../../nbs/7_interfaces/80_curves.ipynb #c9a46d81
+# %% ../../nbs/7_interfaces/80_curves.ipynb #8e765f14
 def smaller(data: Dataset, n_images: int, repeats: int | None = None) -> Dataset:
     "`data` with only so many training images, and at most so many `repeats` of each."
     units = pd.factorize(data.stimuli.get("group", data.stimuli.image).iloc[data.train])[0]
@@ -37,6 +37,8 @@ def smaller(data: Dataset, n_images: int, repeats: int | None = None) -> Dataset
         data.images[rows],
         copied(data.trial_responses, kept),
         shown=np.searchsorted(rows, shown.iloc[kept]),
+        times=data.times,
+        ceilings=data.ceilings,
         captions=[data.captions[row] for row in rows],
         stimuli=data.stimuli.iloc[rows],
         voxels=data.voxels,
@@ -47,6 +49,9 @@ def smaller(data: Dataset, n_images: int, repeats: int | None = None) -> Dataset
 
 def _by_roi(run: Run) -> pd.DataFrame:
     "Each ROI's mean `pcc`, with the `low` and `high` ends of its 95% interval over test images."
+    if run.times is not None:
+        parts = [_by_roi(run.at(time)).assign(time=time) for time in run.times]
+        return pd.concat(parts).sort_index(kind="stable", ignore_index=True)
     entries = gather(run)
     scored = score(entries, in_common(entries, entries), "pcc", overall_name(run.voxels.roi))
     means = scored.by_seed.iloc[0, : -1 if run.voxels.roi.nunique() == 1 else None]
@@ -66,7 +71,7 @@ def learning_curve(
     borrow: Any = None,
     **settings: Any,  # as for `fit`
 ) -> pd.DataFrame:
-    "A row per `roi`, `images`, `repeats` and `donors` (true or false): the mean test `pcc`, and its 95% interval."
+    "A row per `roi`, any `time`, `images`, `repeats` and `donors` (or none): the mean test `pcc`, and its interval."
     data = open_dataset(data)
     data = replace(data, images=data.images.digested())
     n_images, most = len(data.train), int(data.trials.stimulus.value_counts()[data.train].max())
@@ -81,6 +86,5 @@ def learning_curve(
             say(f"Fitting {size} images x {count} repeats{', with donors' if donors else ''}")
             run = fit(part, model, borrow=donors, **settings).run
             tables.append(_by_roi(run).assign(images=size, repeats=count, donors=bool(donors)))
-    return pd.concat(tables, ignore_index=True)[
-        ["roi", "images", "repeats", "donors", "pcc", "low", "high", "simulated"]
-    ]
+    columns = ["roi", "time", "images", "repeats", "donors", "pcc", "low", "high", "simulated"]
+    return pd.concat(tables, ignore_index=True).filter(columns)

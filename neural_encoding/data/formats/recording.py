@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['TEXT', 'CONTAINERS', 'MATRICES', 'GIFTI', 'IMAGES', 'SUFFIXES', 'Recording', 'suffix_of', 'stem_of', 'kind_of']
 
-# %% ../../../nbs/1_data/formats/10_recording.ipynb #fae70a39
+# %% ../../../nbs/1_data/formats/10_recording.ipynb #39d6c7ec
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-# %% ../../../nbs/1_data/formats/10_recording.ipynb #600020f4
+# %% ../../../nbs/1_data/formats/10_recording.ipynb #9ec219ac
 @dataclass
 class Recording:
     "Responses, with what their file says of them. A table that it says nothing of is empty."
@@ -24,6 +25,8 @@ class Recording:
     voxels: pd.DataFrame = field(default_factory=pd.DataFrame)
     meta: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
+    axes: list[pd.DataFrame] = field(default_factory=list)  # text along each of three axes, whichever they are
+    times: NDArray[np.float64] | None = None  # the seconds along a third axis, if they are known
 
     def transposed(self) -> Self:
         "The same matrix with rows for columns."

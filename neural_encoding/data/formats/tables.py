@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from ...files import PathLike, atomic_path
 from ...progress import warn
 
-# %% ../../../nbs/1_data/formats/01_tables.ipynb #3539a15d
+# %% ../../../nbs/1_data/formats/01_tables.ipynb #ae4a7aa2
 def composed(text: str) -> str:
     "`text` with each accented letter as one character. macOS may store the same file name with two."
     return unicodedata.normalize("NFC", text)
@@ -49,10 +49,10 @@ def split_rows(path: PathLike, text: str, separator: str, strict: bool = False) 
     return rows
 
 
-def read_table(path: PathLike, required: Sequence[str]) -> pd.DataFrame:
+def read_table(path: PathLike, required: Sequence[str], separators: str = ",;\t|") -> pd.DataFrame:
     "A table of stripped text under lower-case headers, which include `required`. The index is the line in the file."
     text = read_text(path)
-    for separator in ",;\t|":
+    for separator in separators:
         rows = split_rows(path, text, separator)
         for place, (_, row) in enumerate(rows):
             header = [cell.lower() for cell in row]

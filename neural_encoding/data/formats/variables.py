@@ -84,7 +84,7 @@ def _bdpy(entries: Mapping[str, Entry]) -> Recording:
         voxels.loc[inside[key], "roi"] = key.removeprefix("ROI_")
     return Recording(matrix[:, is_voxel], pd.DataFrame(trials), voxels.assign(**inside))
 
-# %% ../../../nbs/1_data/formats/22_variables.ipynb #8d5c2d8c
+# %% ../../../nbs/1_data/formats/22_variables.ipynb #5edfe172
 _GLMSINGLE = ("modelmd", "betasmd")
 
 
@@ -111,6 +111,7 @@ def read_container(path: Path, variable: str | None = None, n_trials: int | None
         values = entries[name].read()
         values = values.T if name.endswith(_GLMSINGLE) and values.ndim == 2 else values
         if values.ndim != 2:
-            return Recording(values, _beside(entries, name, values.shape[-1]) if values.ndim else pd.DataFrame())
+            axes = [_beside(entries, name, length) for length in values.shape]
+            return Recording(values, axes[-1] if axes else pd.DataFrame(), axes=axes)
         rows, columns = (_beside(entries, name, length) for length in values.shape)
         return Recording(values, rows, pd.DataFrame() if len(set(values.shape)) == 1 else columns)
