@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/0_basics/00_package.ipynb #c6e4b54b
+# %% ../nbs/0_basics/00_package.ipynb #1707c08a
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -28,8 +28,12 @@ if TYPE_CHECKING:
     from neural_encoding.data.folder import load_dataset as load_dataset
     from neural_encoding.data.folder import read_folder as read_folder
     from neural_encoding.data.nsd import read_nsd as read_nsd
+    from neural_encoding.data.nwb import read_nwb as read_nwb
     from neural_encoding.data.simulation import simulate as simulate
     from neural_encoding.data.subjects import combine as combine
+    from neural_encoding.data.things_eeg2 import read_things_eeg2 as read_things_eeg2
+    from neural_encoding.data.things_fmri import read_things_fmri as read_things_fmri
+    from neural_encoding.data.tvsd import read_tvsd as read_tvsd
     from neural_encoding.features.attended import AttendedMaps as AttendedMaps
     from neural_encoding.features.borrowed import Borrowed as Borrowed
     from neural_encoding.features.descriptions import PretrainedSentences as PretrainedSentences
@@ -76,7 +80,7 @@ if TYPE_CHECKING:
 # %% ../nbs/0_basics/00_package.ipynb #0b4a9afe
 keep_to_cpu_limit()
 
-# %% ../nbs/0_basics/00_package.ipynb #bcd9d469
+# %% ../nbs/0_basics/00_package.ipynb #83179677
 _HOMES = {
     "Dataset": "data.dataset",
     "load_dataset": "data.folder",
@@ -88,6 +92,10 @@ _HOMES = {
     "read_nsd": "data.nsd",
     "read_bold5000": "data.bold5000",
     "read_algonauts": "data.algonauts",
+    "read_things_fmri": "data.things_fmri",
+    "read_things_eeg2": "data.things_eeg2",
+    "read_tvsd": "data.tvsd",
+    "read_nwb": "data.nwb",
     "simulate": "data.simulation",
     "combine": "data.subjects",
     "score_captions": "data.caption_quality",

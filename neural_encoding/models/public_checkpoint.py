@@ -5,59 +5,26 @@
 # %% auto #0
 __all__ = ['read_public_checkpoint']
 
-# %% ../../nbs/4_models/50_public_checkpoint.ipynb #c2
+# %% ../../nbs/4_models/50_public_checkpoint.ipynb #36e68660
 import io
 import json
 import math
-import pickle
-import pickletools
 import struct
 import zipfile
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..data.formats.pickles import InertUnpickler, Refusal, StandIn, require
 from ..data.formats.tables import read_text
 from ..files import PathLike
 
-# %% ../../nbs/4_models/50_public_checkpoint.ipynb #c5
+# %% ../../nbs/4_models/50_public_checkpoint.ipynb #a854880f
 _PICKLE_BYTES, _MOST_NAMES = 2**22, 10_000
-
-
-class _StandIn(dict[Any, Any]):
-    args: tuple[Any, ...]
-    state: Any = None
-    __hash__ = object.__hash__  # type: ignore[assignment]  # an optimiser's state is keyed by parameters
-
-    def __new__(cls, *args: Any) -> _StandIn:
-        made = super().__new__(cls)
-        made.args = args[:4]
-        return made
-
-    def __init__(self, *args: Any) -> None: ...
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _Tuple(tuple[Any, ...]):
-    __hash__ = object.__hash__  # hashing deeply nested tuples by value would overflow the C stack
-
-
-def _guarded(op: pickletools.OpcodeInfo) -> Callable[[Any], None]:
-    load = pickle._Unpickler.dispatch[ord(op.code)]
-
-    def load_tuple(unpickler: Any) -> None:
-        load(unpickler)
-        unpickler.stack[-1] = _Tuple(unpickler.stack[-1])
-
-    return load_tuple if "TUPLE" in op.name else load
-
-# %% ../../nbs/4_models/50_public_checkpoint.ipynb #c6
 _DTYPES = {"Float": torch.float32, "Double": torch.float64, "Half": torch.float16, "BFloat16": torch.bfloat16}
 _DTYPES |= {"Long": torch.int64, "Int": torch.int32, "Byte": torch.uint8, "Bool": torch.bool}
 
@@ -67,40 +34,20 @@ class _Storage(NamedTuple):
     offset: int
 
 
-class _Unpickler(pickle._Unpickler):  # the C version allocates whatever size a file states
-    dispatch: ClassVar[dict[int, Any]] = {
-        ord(op.code): _guarded(op) for op in pickletools.opcodes if op.proto <= 2 and not op.name.startswith("EXT")
-    }
-
+class _Unpickler(InertUnpickler):
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file)
-        self.classes: dict[str, type] = {}
         self.dtypes: dict[str, torch.dtype] = {}
-
-    def find_class(self, module: str, name: str) -> type:
-        if name not in self.classes:
-            _require(len(self.classes) < _MOST_NAMES, "it names too many classes")
-            self.classes[name] = type(name, (_StandIn,), {})
-        return self.classes[name]
 
     def persistent_load(self, pid: Any) -> Any:
         if pid[0] == "module":
             return pid[1]  # the class, without the source text that follows it
         kind, key, view = pid[1].__name__.removesuffix("Storage"), pid[2], pid[5] if len(pid) > 5 else None
-        _require(isinstance(key, str) and kind in _DTYPES, "it holds an unknown kind of storage")
+        require(isinstance(key, str) and kind in _DTYPES, "it holds an unknown kind of storage")
         self.dtypes[key] = _DTYPES[kind]
         return _Storage(key, view[1] if view else 0)
 
-
-class _Refusal(ValueError):
-    "A fault that we can put into words."
-
-
-def _require(condition: object, otherwise: str) -> None:
-    if not condition:
-        raise _Refusal(otherwise)
-
-# %% ../../nbs/4_models/50_public_checkpoint.ipynb #c9
+# %% ../../nbs/4_models/50_public_checkpoint.ipynb #a1caecc4
 class _Contents(NamedTuple):
     root: Any
     dtypes: dict[str, torch.dtype]
@@ -110,14 +57,14 @@ class _Contents(NamedTuple):
 def _open_legacy(file: BinaryIO, size: int) -> _Contents:
     head = io.BytesIO(file.read(_PICKLE_BYTES))
     unpickler = _Unpickler(head)
-    _require(unpickler.load() == 0x1950A86A20F9469CFC6C, "it is not a PyTorch file")
+    require(unpickler.load() == 0x1950A86A20F9469CFC6C, "it is not a PyTorch file")
     _, _, root, keys = (unpickler.load() for _ in range(4))
     spans, end = {}, head.tell()
     for key in keys:
         file.seek(end)
         start, length = end + 8, struct.unpack("<Q", file.read(8))[0] * unpickler.dtypes[key].itemsize
         spans[key], end = (start, length), start + length
-        _require(end <= size, "it is truncated; download it again")
+        require(end <= size, "it is truncated; download it again")
 
     def read(key: str) -> bytes:
         file.seek(spans[key][0])
@@ -130,12 +77,12 @@ def _open_zip(file: BinaryIO, size: int) -> _Contents:
     archive = zipfile.ZipFile(file)
     members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
     is_plain = all(m.compress_type == zipfile.ZIP_STORED and m.compress_size <= size for m in members.values())
-    _require(is_plain and "data.pkl" in members, "it is a zip file that PyTorch did not write; unpack it")
-    _require(members["data.pkl"].compress_size <= _PICKLE_BYTES, "its pickle is over 4 MB")
+    require(is_plain and "data.pkl" in members, "it is a zip file that PyTorch did not write; unpack it")
+    require(members["data.pkl"].compress_size <= _PICKLE_BYTES, "its pickle is over 4 MB")
     unpickler = _Unpickler(io.BytesIO(archive.read(members["data.pkl"])))
     return _Contents(unpickler.load(), unpickler.dtypes, lambda key: archive.read(members[f"data/{key}"]))
 
-# %% ../../nbs/4_models/50_public_checkpoint.ipynb #c11
+# %% ../../nbs/4_models/50_public_checkpoint.ipynb #2ebb95b7
 def _named(root: Any) -> Iterator[tuple[str, Any]]:
     "The parameters and buffers of a module and of all modules in it."
     modules, count = [("", root)], 0
@@ -144,7 +91,7 @@ def _named(root: Any) -> Iterator[tuple[str, Any]]:
         for kind in ("_parameters", "_buffers", "_modules"):
             for name, part in module.state[kind].items():
                 count += 1
-                _require(count < _MOST_NAMES and len(prefix + name) < 200, "its models have too many parts")
+                require(count < _MOST_NAMES and len(prefix + name) < 200, "its models have too many parts")
                 if part is not None and kind == "_modules":
                     modules.append((f"{prefix}{name}.", part))
                 elif part is not None:
@@ -157,7 +104,7 @@ def _weights(contents: _Contents, part: str, size: int) -> dict[str, Tensor]:
     def spend(n_bytes: int) -> None:
         nonlocal room
         room -= n_bytes
-        _require(room >= 0, "its tensors are larger than the file")
+        require(room >= 0, "its tensors are larger than the file")
 
     @cache
     def numbers(key: str) -> Tensor:
@@ -166,19 +113,19 @@ def _weights(contents: _Contents, part: str, size: int) -> dict[str, Tensor]:
         return torch.frombuffer(raw, dtype=contents.dtypes[key])
 
     def tensor(call: Any) -> Tensor:
-        storage, offset, shape, strides = (call.args[0] if isinstance(call.args[0], _StandIn) else call).args
+        storage, offset, shape, strides = (call.args[0] if isinstance(call.args[0], StandIn) else call).args[:4]
         is_plain = all(type(n) is int and 0 <= n < 2**31 for n in (storage.offset, offset, *shape, *strides))
-        _require(is_plain and len(shape) <= 4 and all(shape), "a tensor has an impossible shape")
+        require(is_plain and len(shape) <= 4 and all(shape), "a tensor has an impossible shape")
         values, first = numbers(storage.key), storage.offset + offset
         last = first + sum((n - 1) * stride for n, stride in zip(shape, strides))
-        _require(last < len(values), "a tensor reaches past its storage")
+        require(last < len(values), "a tensor reaches past its storage")
         spend(math.prod(shape) * values.itemsize)
         return values.as_strided(tuple(shape), tuple(strides), first).clone(memory_format=torch.contiguous_format)
 
-    _require(isinstance(contents.root, dict) and isinstance(contents.root.get(part), _StandIn), f"it has no {part}")
+    require(isinstance(contents.root, dict) and isinstance(contents.root.get(part), StandIn), f"it has no {part}")
     return {name: tensor(call) for name, call in _named(contents.root[part])}
 
-# %% ../../nbs/4_models/50_public_checkpoint.ipynb #c13
+# %% ../../nbs/4_models/50_public_checkpoint.ipynb #ca48982c
 _ENCODER = {"resnet.0": "conv1", "resnet.1": "bn1"} | {f"resnet.{n + 3}": f"layer{n}" for n in range(1, 5)}
 _DECODER = {"attention.encoder_att": "key", "attention.decoder_att": "query", "attention.full_att": "score"}
 _DECODER |= {"init_h": "first_h", "init_c": "first_c", "embedding": "embedding", "f_beta": "gate"}
@@ -189,9 +136,9 @@ def _renamed(weights: dict[str, Tensor], names: dict[str, str]) -> dict[str, Ten
     renamed: dict[str, Tensor] = {}
     for theirs, ours in names.items():
         found = {ours + name.removeprefix(theirs): w for name, w in weights.items() if name.startswith(f"{theirs}.")}
-        _require(found, f"it has no weights for {theirs}")
+        require(found, f"it has no weights for {theirs}")
         renamed |= found
-    _require(len(renamed) == len(weights), "it has layers that the tutorial's models do not")
+    require(len(renamed) == len(weights), "it has layers that the tutorial's models do not")
     return renamed
 
 
@@ -216,7 +163,7 @@ def _read_words(checkpoint: Path, n_words: int) -> list[str]:
         raise ValueError(f"{path} must number its words without gaps, from <pad> at 0 to <unk>, <start> and <end>")
     return words
 
-# %% ../../nbs/4_models/50_public_checkpoint.ipynb #c14
+# %% ../../nbs/4_models/50_public_checkpoint.ipynb #92d16093
 def read_public_checkpoint(path: PathLike) -> tuple[dict[str, Tensor], dict[str, Tensor], list[str]]:
     "The weights of the encoder (named as in a timm ResNet) and of the decoder (as in `Captioner`), and the words."
     path = Path(path)
@@ -230,7 +177,7 @@ def read_public_checkpoint(path: PathLike) -> tuple[dict[str, Tensor], dict[str,
             decoder = _renamed(_weights(contents, "decoder", size), _DECODER)
             n_words = len(decoder["embedding.weight"])
         except Exception as error:  # a damaged pickle can raise nearly anything
-            cause = error if isinstance(error, _Refusal) else "it is truncated, damaged or another kind of file"
+            cause = error if isinstance(error, Refusal) else "it is truncated, damaged or another kind of file"
             raise ValueError(f"Cannot read the captioning checkpoint {path}: {cause}") from error
     decoder.pop("score.bias", None)
     return encoder, decoder, _read_words(path, n_words)
