@@ -8,7 +8,7 @@ from setuptools import find_packages, setup
 parser = ConfigParser()
 parser.read("settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
-extras = {name: settings[f"{name}_requirements"].split() for name in ("maps", "sentences", "captions", "nwb")}
+extras = {name: settings[f"{name}_requirements"].split() for name in ("maps", "sentences", "captions", "nwb", "mne")}
 
 setup(
     version=settings["version"],
