@@ -60,7 +60,9 @@ def test_from_a_file_and_back(scenes, cli, tmp_path, monkeypatch):
     epochs = epochs_of(scenes, [1e-6, 1e-13]).drop([0, 7], verbose="error")
     epochs.save("s1-epo.fif", verbose="error")
     rois = ["--roi", "midline=Oz,Cz", "--roi", "back=Oz,01"]
-    assert "8 voxels in midline, back" in cli("prepare", "mne", "s1-epo.fif", "--images", "images", "--out", "s1.h5", *rois)
+    assert "8 voxels in midline, back" in cli(
+        "prepare", "mne", "s1-epo.fif", "--images", "images", "--out", "s1.h5", *rois
+    )
     cli("prepare", "mne", "s1.h5", "--images", "images", "--out", "no.h5", fails="s1.h5 is damaged, or is not")
     model = ne.fit("s1.h5", "ridge", out="run", **NETWORK)
     noise = np.random.default_rng(0).normal(size=(160, 5))

@@ -22,7 +22,7 @@ from ..metrics import Floats
 from ..models.run import Run, overall_name
 from ..progress import warn
 
-# %% ../../nbs/5_analysis/56_timing.ipynb #b6ef3ed5
+# %% ../../nbs/5_analysis/56_timing.ipynb #a514b897
 def timed(run: Any) -> tuple[Entry, Times]:
     "One run with a time axis, from any of its forms, and its times."
     if len(entries := gather(run)) != 1:
@@ -55,7 +55,7 @@ def _curves(run: Run, n_draws: int, seed: int) -> tuple[list[str], Floats]:
 def time_course(run: Any, *, n_draws: int = 1000, seed: int = 0) -> pd.DataFrame:
     """A row per `roi` and `time`: the mean `pcc`, and `low` and `high` of its 95% interval over test images.
 
-    `noise_ceiling` is the mean fraction of variance that could be explained, and `ceiling_pcc` the mean r that it allows.
+    `noise_ceiling` is the fraction of variance that could be explained, and `ceiling_pcc` the r that it allows.
     """
     entry, times = timed(run)
     (rois, curves), ceilings = _curves(entry.run, n_draws, seed), np.asarray(entry.run.ceilings).T
@@ -65,7 +65,7 @@ def time_course(run: Any, *, n_draws: int = 1000, seed: int = 0) -> pd.DataFrame
     table = pd.MultiIndex.from_product([[entry.model], rois, times]).to_frame(False, ["model", "roi", "time"])
     return table.assign(**{name: values.ravel() for name, values in columns.items()}, simulated=entry.run.simulated)
 
-# %% ../../nbs/5_analysis/56_timing.ipynb #115ddfef
+# %% ../../nbs/5_analysis/56_timing.ipynb #fc2d2047
 def _stimuli(run: Run) -> pd.DataFrame:
     return run.stimuli.filter(["image", "group", *["fold"] * ("folds" in run.config)]).astype({"image": str})
 
@@ -86,7 +86,7 @@ def _between(ours: Entry, theirs: Entry, n_permutations: int, seed: int) -> tupl
 
 
 def cluster_test(run: Any, reference: Any = None, *, n_permutations: int = 1000, seed: int = 0) -> pd.DataFrame:
-    """A row per cluster of times, `start` to `stop`, in which an ROI's mean r is above chance, or differs from `reference`.
+    """A row per cluster of times, `start` to `stop`, where an ROI's r is above chance, or unlike `reference`'s.
 
     `mass` is negative where `reference` is better. `p` is corrected for all times and ROIs.
     """

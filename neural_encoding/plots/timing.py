@@ -65,13 +65,22 @@ def plot_time_course(course: pd.DataFrame, clusters: pd.DataFrame | None = None)
     legend(figure, figure.axes[0])
     return figure
 
-# %% ../../nbs/6_plots/64_timing.ipynb #8fbc55cc
+# %% ../../nbs/6_plots/64_timing.ipynb #1eeca15b
 def plot_layers_over_time(layers: pd.DataFrame, clusters: pd.DataFrame | None = None) -> Figure:
-    "The table from `layers_over_time`. The bar has the best layer's colour: given `clusters`, only where p <= 0.05."
+    """The table from `layers_over_time`. The bar has the best layer's colour: given `clusters`, only where p <= 0.05.
+
+    A score below 0 means only that nothing is predicted, and is drawn at 0.
+    """
     figure, colours = _figure(layers, "Layers over time; the bar shows the best"), palette(layers.layer)
-    for roi, rows, ax in _panels(figure, layers, plain(layers.measure.iloc[0])):
+    for roi, rows, ax in _panels(figure, layers, plain(f"{layers.measure.iloc[0]}, if above 0")):
         for layer, line in rows.groupby("layer", sort=False):
-            ax.plot(line.ms, line.score, color=colours[layer], label=plain(layer), marker="." * (len(line) < 15))
+            ax.plot(
+                line.ms,
+                line.score.clip(lower=0),
+                color=colours[layer],
+                label=plain(layer),
+                marker="." * (len(line) < 15),
+            )
         passed = None if clusters is None else clusters[(clusters.roi == roi) & (clusters.p <= 0.05)]
         for time, layer in zip(rows.time[rows.best], rows.layer[rows.best]):
             if passed is None or ((passed.start <= time) & (time <= passed.stop)).any():
