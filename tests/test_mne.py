@@ -88,6 +88,8 @@ def test_from_a_file_and_back(scenes, cli, tmp_path, monkeypatch):
     [worse] = pd.read_csv("time.clusters.csv").query("reference == 'ridge' and roi == 'all' and p <= 0.05").itertuples()
     assert worse.mass < 0 and worse.start <= 0.08 <= worse.stop
     assert set(pd.read_csv("time.layers.csv").layer) == {"a", "b"} and Image.open("time.png").width > 500
+    cli("report", "run", "noise", "--out", "report")
+    assert 'alt="r over time for subject 1"' in (tmp_path / "report/index.html").read_text()
 
 
 def test_without_mne_the_extra_is_named(cli, monkeypatch, tmp_path):

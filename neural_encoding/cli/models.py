@@ -130,12 +130,14 @@ def fit(
             _print_scores(cross_validate(unfitted, dataset, folds, out, overwrite))
     print(f"Saved in {out}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #1cd3d27d
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #3ac4f1ea
 @app.command()
 def predict(
     run: RunFolder,
     images: ImageFolder,
-    out: Annotated[Path, typer.Option(help="The .npy file to write: images, in name order, x voxels.")],
+    out: Annotated[
+        Path, typer.Option(help="The .npy file to write: images, in name order, x voxels. Or NAME-epo.fif, for MNE.")
+    ],
     features: Features = None,
     device: Device = None,
     overwrite: Overwrite = False,
@@ -148,6 +150,12 @@ def predict(
     from neural_encoding.files import atomic_path, require_free, write_array
     from neural_encoding.models.model import Model
 
+    if out.name.endswith((".fif", ".fif.gz")):
+        from neural_encoding.analysis.mne_objects import write_epochs
+
+        epochs = write_epochs(Model.load(run, device), images_at(images), out, parse_features(features), overwrite)
+        print(f"Saved {len(epochs)} epochs in {out}, with their images' names in the metadata")
+        return
     require_suffix(out, ".npy")
     names_file, pictures = out.with_suffix(".images.csv"), images_at(images)
     require_free(out, overwrite)

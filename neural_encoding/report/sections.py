@@ -6,7 +6,7 @@
 __all__ = ['score_table', 'scores_section', 'time_section', 'ceiling_section', 'comparisons_section', 'published_section',
            'voxels_section', 'maps_section', 'training_section', 'settings_section']
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #7b0809ec
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #563ec494
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -15,12 +15,14 @@ import numpy as np
 import pandas as pd
 
 from ..analysis.comparison import SINGLE_SEED
-from ..analysis.scores import Entry, average, chance_of, summarise, tidy_scores
+from ..analysis.scores import Entry, average, chance_of, sample_of, summarise, tidy_scores
 from ..analysis.statistics import format_difference, format_p
+from ..analysis.timing import cluster_test, time_course
 from ..papers.published import PROTOCOL_DIFFERENCES, beside_published, is_nsd
 from ..plots.maps import plot_map, why_no_map
 from ..plots.scores import plot_differences, plot_history, plot_scores, plot_voxel_scores, wide
 from ..plots.style import LABELS
+from ..plots.timing import plot_time_course
 from .collection import settings_of
 from .page import Block, Folded, Picture, Table
 from .results import Results
@@ -60,7 +62,7 @@ def score_table(summary: pd.DataFrame) -> Table:
     caption += "." + _label(summary.simulated.any())
     return Table(_grid(summary.assign(text=text), "model", "roi", "text"), caption, marked=marked)
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #82ea8562
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #82f06f66
 def _bars(summary: pd.DataFrame, title: str) -> list[Block]:
     drawn = summary[summary.complete].dropna(subset="mean")
     if not 1 < len(drawn) <= _MOST_BARS:
@@ -81,6 +83,21 @@ def scores_section(results: Results) -> list[Block]:
     return blocks
 
 
+def _time_courses(entries: list[Entry]) -> Iterator[Folded]:
+    "A picture for each subject: the first seed of up to six models, in up to a dozen ROIs."
+    entries = [entry for entry in entries if sample_of(entry.run).degrees_of_freedom]
+    for number, subject in enumerate([*dict.fromkeys(entry.subject for entry in entries)][:_MOST_PICTURES]):
+        own = [entry for entry in entries if entry.subject == subject]
+        seeds = {entry.model: min(other.seed for other in own if other.model == entry.model) for entry in own}
+        own = [entry for entry in own if (entry.model, entry.seed) in [*seeds.items()][:6]]
+        rois = pd.concat(entry.run.voxels.roi for entry in own).unique()[:_MOST_PICTURES]
+        course = pd.concat(time_course(entry, n_draws=400) for entry in own)
+        clusters = pd.concat(cluster_test(entry, n_permutations=400) for entry in own)
+        picture = Picture.of(plot_time_course(course[course.roi.isin(rois)], clusters), f"r over time for {subject}")
+        note = "Bands are 95% intervals over test images. Bars are clusters above chance, corrected for times and ROIs."
+        yield Folded(subject, [picture, note], is_open=not number)
+
+
 def time_section(results: Results) -> list[Block]:
     "Each ROI's mean r at each time."
     if not results.timed:
@@ -89,7 +106,8 @@ def time_section(results: Results) -> list[Block]:
     names = summary.model + ", " + summary.roi
     cells = summary.assign(name=names, when=summary.time.map("{:g} s".format), text=summary["mean"].map(_number))
     caption = "Mean r over voxels, at each time." + _label(summary.simulated.any())
-    return [Folded("Scores at each time", [Table(_grid(cells, "when", "name", "text"), caption)], len(cells) <= 60)]
+    table = Folded("Scores at each time", [Table(_grid(cells, "when", "name", "text"), caption)], len(cells) <= 60)
+    return [*_time_courses(results.timed), table]
 
 
 def ceiling_section(results: Results) -> list[Block]:
