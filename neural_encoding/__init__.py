@@ -21,10 +21,17 @@ if TYPE_CHECKING:
     from neural_encoding.analysis.field_mapping import map_fields as map_fields
     from neural_encoding.analysis.gradients import attribute_pixels as attribute_pixels
     from neural_encoding.analysis.gradients import synthesise_images as synthesise_images
+    from neural_encoding.analysis.mne_objects import to_epochs as to_epochs
+    from neural_encoding.analysis.mne_objects import to_evoked as to_evoked
+    from neural_encoding.analysis.timing import cluster_test as cluster_test
+    from neural_encoding.analysis.timing import latencies as latencies
+    from neural_encoding.analysis.timing import layers_over_time as layers_over_time
+    from neural_encoding.analysis.timing import time_course as time_course
     from neural_encoding.data.algonauts import read_algonauts as read_algonauts
     from neural_encoding.data.bold5000 import read_bold5000 as read_bold5000
     from neural_encoding.data.caption_quality import score_captions as score_captions
     from neural_encoding.data.dataset import Dataset as Dataset
+    from neural_encoding.data.epochs import read_epochs as read_epochs
     from neural_encoding.data.folder import load_dataset as load_dataset
     from neural_encoding.data.folder import read_folder as read_folder
     from neural_encoding.data.nsd import read_nsd as read_nsd
@@ -56,6 +63,9 @@ if TYPE_CHECKING:
     from neural_encoding.models.run import roi_summary as roi_summary
     from neural_encoding.plots.curves import plot_learning_curve as plot_learning_curve
     from neural_encoding.plots.maps import plot_map as plot_map
+    from neural_encoding.plots.scalp import plot_scalp as plot_scalp
+    from neural_encoding.plots.timing import plot_layers_over_time as plot_layers_over_time
+    from neural_encoding.plots.timing import plot_time_course as plot_time_course
     from neural_encoding.progress import NeuralEncodingWarning as NeuralEncodingWarning
     from neural_encoding.readouts.atten_rf import AttenRF as AttenRF
     from neural_encoding.readouts.banded import Banded as Banded
@@ -96,6 +106,7 @@ _HOMES = {
     "read_things_eeg2": "data.things_eeg2",
     "read_tvsd": "data.tvsd",
     "read_nwb": "data.nwb",
+    "read_epochs": "data.epochs",
     "simulate": "data.simulation",
     "combine": "data.subjects",
     "score_captions": "data.caption_quality",
@@ -133,6 +144,15 @@ _HOMES = {
     "Ridge": "solvers.estimators",
     "Romp": "solvers.estimators",
     "compare": "analysis.comparison",
+    "time_course": "analysis.timing",
+    "latencies": "analysis.timing",
+    "cluster_test": "analysis.timing",
+    "layers_over_time": "analysis.timing",
+    "plot_time_course": "plots.timing",
+    "plot_layers_over_time": "plots.timing",
+    "plot_scalp": "plots.scalp",
+    "to_epochs": "analysis.mne_objects",
+    "to_evoked": "analysis.mne_objects",
     "rank_images": "analysis.experiments",
     "contrast_images": "analysis.experiments",
     "map_fields": "analysis.field_mapping",
