@@ -176,7 +176,8 @@ def test_folders(cli, data, timed_folder, tmp_path):
 
     (timed_folder / "responses.npy").unlink()
     io.savemat(timed_folder / "responses.mat", {"data": data.trial_responses.transpose(1, 2, 0), "times": TIMES})
-    found = ne.load_dataset(timed_folder)
+    with pytest.warns(ne.NeuralEncodingWarning, match="as voxels x times x trials"):
+        found = ne.load_dataset(timed_folder)
     assert found.times.tolist() == TIMES
     np.testing.assert_array_equal(found.trial_responses, data.trial_responses)
 
@@ -207,7 +208,7 @@ def test_summaries_and_evaluation(data, model):
         ne.evaluate(model, replace(data, times=data.times + 1))
 
 
-def test_folds_curves_studies_and_subjects(data, tmp_path):
+def test_folds_curves_and_subjects(data, tmp_path):
     run = ne.cross_validate(ne.Model(Dots(image_size=32)), data, 2, tmp_path / "folds")
     np.testing.assert_array_equal(ne.read_run(tmp_path / "folds").responses, data.responses)
     assert run.scores.time.tolist() == TIMES * 6
@@ -252,3 +253,13 @@ def test_the_limit_counts_columns(data, monkeypatch):
     monkeypatch.setattr(posing, "MAX_VOXELS", 17)
     with pytest.raises(ValueError, match="6 voxels x 3 times"):
         ne.fit(data, "ridge", **NETWORK)
+
+
+def test_a_study_keeps_every_time(cli, data, tmp_path):
+    data.save(tmp_path / "data.h5")
+    settings = 'backbone = "test_resnet"\npretrained = false\nimage_size = 32'
+    (tmp_path / "study.toml").write_text(f'datasets = ["data.h5"]\nmodels = ["ridge"]\n[settings]\n{settings}')
+    cli("study", tmp_path / "study.toml", "--out", tmp_path / "study")
+    every, best = (pd.read_csv(tmp_path / f"study/{name}.csv") for name in ("scores_in_time", "scores"))
+    every = every.set_index(["roi", "time"]).pcc
+    np.testing.assert_allclose(best.pcc[:2], [every["early", 0.08], every["late", 0.2]], atol=1e-6)

@@ -99,11 +99,11 @@ def at_best(values: NDArray[np.floating]) -> NDArray[np.float64]:
     "Each voxel's highest value in `(n_voxels, n_times)`; NaN if it has none."
     return np.fmax.reduce(values, axis=1)
 
-# %% ../../nbs/1_data/11_times.ipynb #279c4e9b
+# %% ../../nbs/1_data/11_times.ipynb #7d3a6731
 def reliable_columns(ceilings: ArrayLike, sd: NDArray[np.floating], most: int) -> NDArray[np.intp]:
     "Up to `most` columns that hold signal, from the `(n_voxels, n_times)` ceilings and s.d. over images."
-    sd = np.where(sd > 0, sd, np.nan)
-    signal = 1 - (np.fmin.reduce(sd, axis=1, keepdims=True) / sd) ** 2 if np.isnan(ceilings).all() else ceilings
+    sd, given = np.where(sd > 0, sd, np.nan), np.asarray(ceilings, float)
+    signal = 1 - (np.fmin.reduce(sd, axis=1, keepdims=True) / sd) ** 2 if np.isnan(given).all() else given
     signal = np.where(np.isnan(sd), -1, np.nan_to_num(signal)).ravel()
     reliable = np.flatnonzero(signal >= np.quantile(signal.clip(0), 0.98) / 2)
     return np.sort(np.random.default_rng(0).permutation(reliable)[:most])

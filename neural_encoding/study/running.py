@@ -42,8 +42,8 @@ def fetch_weights(fits: list[Fit]) -> None:
                 if fit.name == name:
                     note_failure(fit, str(error))
 
-# %% ../../nbs/7_interfaces/84_study.ipynb #7841b3f2
-_TABLES = ("voxel_scores", "scores", "summary", "comparisons")
+# %% ../../nbs/7_interfaces/84_study.ipynb #f6c42987
+_TABLES = ("voxel_scores", "scores", "summary", "comparisons", "scores_in_time")
 
 
 def fit_table(fits: Iterable[Fit], out: Path) -> pd.DataFrame:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_times', 'as_timed']
 
-# %% ../../../nbs/1_data/formats/41_timed.ipynb #1f2e38a5
+# %% ../../../nbs/1_data/formats/41_timed.ipynb #6caf85dd
 from contextlib import suppress
 from dataclasses import replace
 from itertools import permutations
@@ -17,7 +17,7 @@ import pandas as pd
 from .recording import Recording
 from .tables import as_numbers, read_table, read_text
 from ..times import Times, checked_times
-from ...progress import say, warn
+from ...progress import warn
 
 # %% ../../../nbs/1_data/formats/41_timed.ipynb #aa99634e
 _IN_A_SECOND = dict.fromkeys(["time", "times", "seconds", "time (s)", "time_s"], 1)
@@ -48,7 +48,7 @@ def read_times(path: Path) -> Times:
         header = "time"
     return _seconds(path, read_table(path, [header], separators)[header])
 
-# %% ../../../nbs/1_data/formats/41_timed.ipynb #092a3025
+# %% ../../../nbs/1_data/formats/41_timed.ipynb #2e86b751
 def as_timed(path: Path, part: Recording, n_trials: int | None, times_file: Path | None) -> Recording | None:
     "`part` as trials x voxels x times. None if nothing says that it has a time axis, and its first is not of trials."
     shape, axes = part.values.shape, part.axes or [pd.DataFrame()] * 3
@@ -69,7 +69,7 @@ def as_timed(path: Path, part: Recording, n_trials: int | None, times_file: Path
     if not orders:
         return None
     if (order := orders[0]) != (0, 1, 2):
-        say(f"Reading {path} as {' x '.join(np.array(['trials', 'voxels', 'times'])[np.argsort(order)])}")
+        warn(f"Reading {path} as {' x '.join(np.array(['trials', 'voxels', 'times'])[np.argsort(order)])}")
     trials, voxels, _ = (axes[axis].drop(columns=["time", "times"], errors="ignore") for axis in order)
     voxels = voxels if shape.count(shape[order[1]]) == 1 else pd.DataFrame()
     return replace(part, values=part.values.transpose(order), trials=trials, voxels=voxels, times=times)
