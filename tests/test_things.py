@@ -101,7 +101,9 @@ def test_fmri_tables_may_be_sorted_and_saved_again_under_openneuros_names(fmri):
     before, folder = ne.read_things_fmri(fmri.root, fmri.images), fmri.root / "betas_csv"
     for old, new in [("StimulusMetadata", "stimulus-metadata"), ("VoxelMetadata", "voxel-metadata")]:
         table = pd.read_csv(path := folder / f"sub-02_{old}.csv").sample(frac=1, random_state=0)
-        table.to_csv(folder / f"sub-02_task-things_{new}.tsv", sep=";", decimal=",", encoding="utf-8-sig")
+        table.assign(note="checked").to_csv(
+            folder / f"sub-02_task-things_{new}.tsv", sep=";", decimal=",", encoding="utf-8-sig"
+        )
         path.unlink()
     (folder / "sub-02_ResponseData.h5").rename(folder / "sub-02_task-things_voxel-wise-responses.h5")
     assert ne.read_things_fmri(fmri.root, fmri.images).digest() == before.digest()

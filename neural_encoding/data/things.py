@@ -62,7 +62,7 @@ def choose_subject(tree: Tree, mark: str, subject: object, *patterns: str) -> st
         raise ValueError(f"There is no subject {subject} in {tree.root}; choose from {', '.join(there)}")
     return name
 
-# %% ../../nbs/1_data/51_things.ipynb #c2585bdb
+# %% ../../nbs/1_data/51_things.ipynb #cbcdf30f
 def without_number(folder: str) -> str:
     "The concept that a folder such as `00434_dog` is named after."
     return re.sub(r"^\d+_", "", folder)
@@ -71,7 +71,7 @@ def without_number(folder: str) -> str:
 def _find_images(folder: PathLike, stimuli: pd.DataFrame) -> list[Path]:
     if not Path(folder).is_dir():
         raise FileNotFoundError(f"There is no folder {folder}; --images takes the folder of THINGS' images")
-    files = defaultdict(list)
+    files = defaultdict[tuple[str | None, str], list[Path]](list)
     for path in sorted(image_files(folder), key=lambda path: len(path.parts)):
         files[without_number(path.parent.name).lower(), path.stem.lower()].append(path)
         files[None, path.stem.lower()].append(path)

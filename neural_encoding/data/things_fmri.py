@@ -24,7 +24,7 @@ from ..files import PathLike
 from ..large import large_array
 from ..progress import say, track
 
-# %% ../../nbs/1_data/52_things_fmri.ipynb #93edd478
+# %% ../../nbs/1_data/52_things_fmri.ipynb #1c9bbb0b
 _MARK = r"sub-0*(\d+)"
 _RESPONSES = ("*ResponseData.h5", "*voxel-wise-responses.h5")
 _TRIALS = ("*StimulusMetadata.csv", "*stimulus-metadata.[ct]sv")
@@ -33,6 +33,8 @@ _VOXELS = ("*VoxelMetadata.csv", "*voxel-metadata.[ct]sv")
 
 def _read_trials(path: Path) -> pd.DataFrame:
     text = read_table(path, ["trial_type", "session", "stimulus"])
+    if text.empty:
+        raise ValueError(f"{path} lists no trials")
     for name, cells in text.filter(["session", "stimulus", "concept"]).items():
         if (cells == "").any():
             raise ValueError(f"{path}, line {(cells == '').idxmax()}: the {name} is empty")
@@ -47,7 +49,7 @@ def _read_trials(path: Path) -> pd.DataFrame:
         return trials.sort_values("trial_id")
     return trials
 
-# %% ../../nbs/1_data/52_things_fmri.ipynb #e12c4ca0
+# %% ../../nbs/1_data/52_things_fmri.ipynb #67183483
 _KEPT = {"voxel_id": "voxel", "voxel_x": "x", "voxel_y": "y", "voxel_z": "z"}
 _MEASURES = ("nc_", "splithalf_", "prf-")
 
@@ -89,6 +91,10 @@ def _read_voxels(path: Path, rois: str | Iterable[str] | None) -> tuple[pd.DataF
         table = pd.read_csv(path, sep=separator, skiprows=line - 1, skipinitialspace=True, usecols=sorted(places))
     table = table.set_axis(sorted(places), axis=1).dropna(how="all")
     table.index += line + 1
+    for name, columns in list(members.items()) if is_whole or not rois else []:
+        if not pd.to_numeric(table[columns[0]], errors="coerce").isin([0, 1]).mean() > 0.5 and len(table):
+            say(f"The column {name} of {path} is no ROI of 0 and 1, and is left out")
+            table = table.drop(columns=members.pop(name))
     if texts := [place for place in table if table[place].dtype.kind not in "biuf"]:
         table[texts] = as_numbers(path, table[texts].fillna("").astype(str).map(str.strip))
     voxels = table[list(facts)].rename(columns=facts)

@@ -89,7 +89,7 @@ def miniature_things_fmri(root: PathLike, subject: int = 1, *, n_concepts: int =
         file.create_group("ResponseData").update(blocks)
     return PlantedThings(root, root / "object_images", trials, pixels, responses)
 
-# %% ../../nbs/1_data/55_things_miniatures.ipynb #c36737c7
+# %% ../../nbs/1_data/55_things_miniatures.ipynb #0bcaf8e2
 def miniature_things_eeg2(
     root: PathLike,
     subject: int = 1,
@@ -103,7 +103,7 @@ def miniature_things_eeg2(
     numbers = table.groupby("is_test").concept.transform(lambda names: pd.factorize(names)[0] + 1)
     concepts = numbers.map("{:05}_".format) + table.concept
     folders = np.where(table.is_test, "test_images/", "training_images/") + concepts
-    pixels, metadata = _write_images(root / "image_set", scenes, table, folders), {}
+    pixels, metadata = _write_images(root / "image_set", scenes, table, folders), dict[str, list[str]]()
 
     channels = ["Pz", "P3", "O1", "Oz", "PO7", *(["Fp1", "Cz", "stim"] if version == "63 channels" else [])]
     times, cut = (np.arange(-2, 6) / 250, 2) if version == "250 Hz" else (np.arange(-2, 6) / 100, 0)
