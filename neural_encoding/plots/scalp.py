@@ -16,7 +16,7 @@ from ..data.channels import import_mne
 from ..data.times import time_index
 from .style import LABELS, new_figure
 
-# %% ../../nbs/6_plots/65_scalp.ipynb #80d91ef4
+# %% ../../nbs/6_plots/65_scalp.ipynb #0fca48ac
 def _sensors(evoked: Any, kind: str) -> tuple[Any, Any]:
     "The `(n_places, n_times)` scores of one type of channel, and an `Info` of those places."
     mne, places = import_mne(), np.array([channel["loc"][:3] for channel in evoked.info["chs"]])
@@ -37,7 +37,7 @@ def plot_scalp(evoked: Any, times: ArrayLike | None = None) -> Figure:
     kinds = {kind: found for kind, found in kinds.items() if found[1] is not None}
     if not kinds:
         raise ValueError("A scalp map needs the places of three or more EEG or MEG sensors; give to_evoked a montage")
-    wanted = np.linspace(*evoked.times[[0, -1]], 7)[1:-1] if times is None else np.ravel(times)
+    wanted = np.linspace(evoked.times[0], evoked.times[-1], 7)[1:-1] if times is None else np.ravel(times)
     columns = list(dict.fromkeys(time_index(evoked.times, time, "A scalp map") for time in wanted))
     if not columns:
         raise ValueError("A scalp map needs a time")
