@@ -24,7 +24,7 @@ from ..readouts.field_ridge import FieldRidge
 from ..readouts.fused_fields import FusedFields
 from ..readouts.mix import Mix
 
-# %% ../../nbs/4_models/55_borrowing.ipynb #15b60333
+# %% ../../nbs/4_models/55_borrowing.ipynb #e0fc82d5
 def _is_run(donor: Any) -> bool:
     if not isinstance(donor, Dataset | Fitted | str | os.PathLike):
         raise TypeError(f"A donor is a Dataset, a fitted model or the path of either, not {donor!r:.80}")
@@ -55,4 +55,5 @@ def with_donors(parts: Parts, donors: list[Any]) -> Parts:
         return spaces | added, readout
     mix = readout if isinstance(readout, Mix) else Mix(dict.fromkeys(spaces, readout))
     readouts = mix.readouts | dict.fromkeys(added.keys() & {"borrowed"}, FusedFields(fuse=False))
-    return spaces | added, replace(mix, readouts=readouts, priors=dict.fromkeys(added, len(spaces)))
+    priors = mix.priors | dict.fromkeys(added, sum(mix.priors.get(name, 1) for name in spaces))
+    return spaces | added, replace(mix, readouts=readouts, priors=priors)

@@ -67,20 +67,19 @@ def _on_any_features(readout: type[Readout], values: dict[str, Any]) -> Parts:
 def _regression(summary: str, readout: type[Readout]) -> Recipe:
     return Recipe(summary, (Network, readout, _Own), fixed={"tune": False}, build=partial(_on_any_features, readout))
 
-# %% ../../nbs/4_models/46_recipes.ipynb #8accc0cb
-DEFAULT_MEMBERS = (
-    "rf-ridge:resnet50.tv_in1k",
-    "rf-ridge:resnet50.tv_in1k:layers=layer2.1+layer3.0+layer3.2",
-    "rf-ridge:resnet50.tv_in1k:layers=layer1+layer2+layer3.1:image_size=80",
-    "rf-ridge:resnet18.a1_in1k",
-    "rf-ridge:resnet50_clip.openai",
-    "rf-ridge:vit_small_patch14_dinov2.lvd142m:image_size=168",
-)
+# %% ../../nbs/4_models/46_recipes.ipynb #57690dde
+DEFAULT_MEMBERS = {
+    "pyramid:resnet50.tv_in1k": 10.0,
+    "pyramid:resnet50.a1_in1k:layers=middle": 10.0,
+    "rf-ridge:resnet50.tv_in1k": 1.0,
+    "rf-ridge:resnet50_clip.openai": 1.0,
+    "rf-ridge:vit_small_patch14_dinov2.lvd142m:image_size=168": 1.0,
+}
 
 
 class _Members(Part):
     members: Annotated[list[str | dict[str, Any]], Listed, Field(min_length=1, max_length=32)] | None = None
-    "By default six of `rf-ridge`, on four backbones; if `backbone` is given, `rf-ridge` and `ridge` on that one."
+    "By default two of `pyramid` and three of `rf-ridge`; if `backbone` is given, `rf-ridge` and `ridge` on that one."
     backbone: str | nn.Module | None = None
     "For the members."
     pretrained: bool | None = None
@@ -127,7 +126,8 @@ def _stack(values: dict[str, Any]) -> Parts:
         named, readouts[label] = recipe.assemble(settings)
         [spaces[label]] = named.values()
         seeds |= {label: settings.seed} if "seed" in own else {}
-    return _own_spaces(values, spaces), Mix(readouts, seeds)
+    priors = DEFAULT_MEMBERS if usual is DEFAULT_MEMBERS and not values["members"] else {}
+    return _own_spaces(values, spaces), Mix(readouts, seeds, priors)
 
 # %% ../../nbs/4_models/46_recipes.ipynb #c8bfda6c
 _VECTORS = {"layers": None, "reduce": "grid", "max_features": None}

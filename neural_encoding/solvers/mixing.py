@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# %% ../../nbs/3_solvers/36_mixing.ipynb #a691a896
+# %% ../../nbs/3_solvers/36_mixing.ipynb #fd3b6ccb
 def _descend(gram: Tensor, target: Tensor) -> Tensor:
     "Minimise `a'Ga - 2a't` over `a >= 0`, a coordinate at a time, for a batch of small problems."
     weights, diagonal = torch.zeros_like(target), gram.diagonal(dim1=1, dim2=2).clamp(min=1e-12)
@@ -38,7 +38,9 @@ def mix(
     gram, target = torch.cat(grams), torch.cat(targets)
     count = len(predictions)
     expected = gram.new_tensor(priors or [1] * count)  # the weights that it pulls towards, up to a factor
-    weights = _descend(gram + pull * (expected.mean() / expected).diag(), target + pull / count)
+    weights = _descend(
+        gram + pull * (expected.max() / expected).diag(), target + pull * expected.max() / expected.sum()
+    )
     return weights.where(weights.any(dim=1, keepdim=True), 0.01 / count).T.float()
 
 
