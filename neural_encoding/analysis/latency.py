@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['drawn_curves', 'onset_of', 'latencies_of']
 
-# %% ../../nbs/5_analysis/55_latency.ipynb #aa1a7899
+# %% ../../nbs/5_analysis/55_latency.ipynb #de8dc248
+from typing import Any
+
 import numpy as np
 from scipy import stats
 
@@ -43,7 +45,7 @@ def drawn_curves(
     widening = np.sqrt(sample.inflation * (freedom + 1) / freedom) * stats.t.isf(0.025, freedom) / stats.norm.isf(0.025)
     return np.clip(curves[0] + widening * (curves - curves[0]), -1, 1)
 
-# %% ../../nbs/5_analysis/55_latency.ipynb #b5f36686
+# %% ../../nbs/5_analysis/55_latency.ipynb #ebf8a195
 def onset_of(curve: Floats, times: Floats, fraction: float = 0.5) -> float:
     "When `curve` rises through `fraction` of its peak; minus infinity if it starts above that, or has no peak."
     curve = np.nan_to_num(curve)
@@ -56,7 +58,7 @@ def onset_of(curve: Floats, times: Floats, fraction: float = 0.5) -> float:
 def latencies_of(curves: Floats, times: Floats, fraction: float = 0.5) -> dict[str, float]:
     "The `onset` and `peak` of one ROI's `drawn_curves`, with their 95% intervals; NaN where one is before `times`."
     onsets = np.array([onset_of(curve, times, fraction) for curve in curves])
-    found: dict[str, float] = {}
+    found: dict[str, Any] = {}
     for name, values in {"onset": onsets, "peak": times[np.nan_to_num(curves).argmax(axis=1)]}.items():
         low, high = np.quantile(values[1:], 0.025, method="lower"), np.quantile(values[1:], 0.975, method="higher")
         low = min(low, times[times <= values[0]].max(initial=-np.inf))
