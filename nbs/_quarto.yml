@@ -21,6 +21,7 @@ website:
     contents:
       - index.ipynb
       - { section: Guides, contents: "9_guides/*.ipynb" }
+      - api.qmd
       - { section: The papers' figures, href: 8_papers/index.ipynb, contents: "8_papers/[0-3]*.ipynb" }
       - { section: Basics, contents: "0_basics/*.ipynb" }
       - { section: Data, contents: "1_data/*.ipynb" }

@@ -1,4 +1,9 @@
 # The public names, for type checkers, `ne.__all__` and the API reference. Edit this file: it is not an export.
+from .actions.comparing import compare_folders as compare_folders
+from .actions.maps import export_run as export_run
+from .actions.maps import map_run as map_run
+from .actions.predicting import predict as predict
+from .actions.timing import analyse_time as analyse_time
 from .analysis.algonauts import score_submission as score_submission
 from .analysis.algonauts import write_submission as write_submission
 from .analysis.comparison import compare as compare
@@ -14,10 +19,12 @@ from .analysis.timing import cluster_test as cluster_test
 from .analysis.timing import latencies as latencies
 from .analysis.timing import layers_over_time as layers_over_time
 from .analysis.timing import time_course as time_course
+from .cache import cache_usage as cache_usage
 from .data.algonauts import read_algonauts as read_algonauts
 from .data.bold5000 import read_bold5000 as read_bold5000
 from .data.caption_quality import score_captions as score_captions
 from .data.dataset import Dataset as Dataset
+from .data.downloads import download as download
 from .data.epochs import read_epochs as read_epochs
 from .data.folder import load_dataset as load_dataset
 from .data.folder import read_folder as read_folder
@@ -25,9 +32,11 @@ from .data.nsd import read_nsd as read_nsd
 from .data.nwb import read_nwb as read_nwb
 from .data.simulation import simulate as simulate
 from .data.subjects import combine as combine
+from .data.summary import dataset_info as dataset_info
 from .data.things_eeg2 import read_things_eeg2 as read_things_eeg2
 from .data.things_fmri import read_things_fmri as read_things_fmri
 from .data.tvsd import read_tvsd as read_tvsd
+from .demo import run_demo as run_demo
 from .features.attended import AttendedMaps as AttendedMaps
 from .features.borrowed import Borrowed as Borrowed
 from .features.descriptions import PretrainedSentences as PretrainedSentences
@@ -41,11 +50,13 @@ from .features.states import CaptionStates as CaptionStates
 from .features.states import Sentences as Sentences
 from .features.table import Table as Table
 from .features.trials import Trials as Trials
+from .models.catalogue import list_models as list_models
 from .models.evaluation import evaluate as evaluate
 from .models.labelling import caption as caption
 from .models.model import Model as Model
 from .models.registry import fit as fit
 from .models.registry import load_model as load_model
+from .models.run import Run as Run
 from .models.run import read_run as read_run
 from .models.run import roi_summary as roi_summary
 from .plots.curves import plot_learning_curve as plot_learning_curve
@@ -72,6 +83,7 @@ from .solvers.estimators import Ridge as Ridge
 from .solvers.estimators import Romp as Romp
 from .study.curves import learning_curve as learning_curve
 from .study.folds import cross_validate as cross_validate
+from .study.folds import fit_folds as fit_folds
 from .study.running import run_study as run_study
 
 __version__: str

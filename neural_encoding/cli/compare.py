@@ -13,7 +13,7 @@ import typer
 
 from .console import Overwrite, app, print_table, require_suffix
 
-# %% ../../nbs/7_interfaces/74_compare_command.ipynb #b78d558c
+# %% ../../nbs/7_interfaces/74_compare_command.ipynb #c8edcd07
 @app.command()
 def compare(
     runs: Annotated[list[Path], typer.Argument(help="Run folders, studies, or folders of them.")],
@@ -23,16 +23,15 @@ def compare(
     overwrite: Overwrite = False,
 ) -> None:
     "Test whether models differ in their mean r, ROI by ROI."
-    from neural_encoding.analysis import comparison
+    from neural_encoding.actions.comparing import compare_folders
     from neural_encoding.analysis.statistics import format_difference, format_p
     from neural_encoding.data.formats.tables import write_table
     from neural_encoding.files import require_free
-    from neural_encoding.report.collection import rivals
 
     if out:
         require_suffix(out, ".csv")
         require_free(out, overwrite)
-    table = comparison.compare(*rivals(runs, reference), by_subject=by_subject)
+    table = compare_folders(runs, reference, by_subject=by_subject)
     shown = table.filter(["subject", "roi", "time", "model"]).join(
         table[["difference", "low", "high"]].map(format_difference)
     )

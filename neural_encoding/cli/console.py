@@ -4,20 +4,21 @@
 
 # %% auto #0
 __all__ = ['app', 'Borrow', 'Overwrite', 'Device', 'Memory', 'Features', 'Rois', 'parse_assignments', 'parse_features',
-           'require_suffix', 'print_table']
+           'print_table']
 
-# %% ../../nbs/7_interfaces/70_console.ipynb #c2
+# %% ../../nbs/7_interfaces/70_console.ipynb #d0a83224
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import neural_encoding
+from ..files import require_suffix as require_suffix
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/7_interfaces/70_console.ipynb #d16c5c67
+# %% ../../nbs/7_interfaces/70_console.ipynb #c617cba1
 app = typer.Typer(
     help="Predict how visual cortex responds to an image.",
     no_args_is_help=True,
@@ -66,12 +67,6 @@ def parse_features(assignments: list[str] | None) -> dict[str, str] | None:
         if not (name and file) or [other for other, *_ in parts].count(name) > 1:
             raise ValueError(f"--features needs NAME=FILE, with another name each time; got {name!r}")
     return {name: str(Path(file).expanduser()) for name, _, file in parts} or None
-
-
-def require_suffix(out: Path, suffix: str) -> None:
-    "Refuse a name that promises another format than the one that will be written."
-    if out.suffix != suffix:
-        raise ValueError(f"--out must end in {suffix}, got {out}")
 
 
 def print_table(table: pd.DataFrame, title: str, simulated: bool = False) -> None:

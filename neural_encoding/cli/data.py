@@ -8,11 +8,11 @@ __all__ = ['prepare', 'Out', 'Subject', 'Stable', 'Coco', 'Sessions', 'Space', '
            'things_fmri', 'things_eeg2', 'tvsd', 'nwb', 'info', 'download_nsd', 'download_bold5000', 'download_coco',
            'download_captions', 'download_v4']
 
-# %% ../../nbs/7_interfaces/71_data_commands.ipynb #c2
+# %% ../../nbs/7_interfaces/71_data_commands.ipynb #441b381b
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -87,7 +87,7 @@ def folder(
 
     _prepare(read, out, stable, overwrite)
 
-# %% ../../nbs/7_interfaces/71_data_commands.ipynb #c6
+# %% ../../nbs/7_interfaces/71_data_commands.ipynb #ae5ecd67
 @prepare.command()
 def nsd(
     source: Annotated[Path, typer.Argument(help="The folder that holds nsddata, nsddata_betas and nsddata_stimuli.")],
@@ -147,16 +147,9 @@ def subjects(
     overwrite: Overwrite = False,
 ) -> None:
     "Several subjects as one dataset, so that a trained model shares its core between them."
-    from neural_encoding.data.folder import load_dataset
     from neural_encoding.data.subjects import combine
 
-    def read() -> Dataset:
-        by_name = {data.meta["name"]: data for data in map(load_dataset, sources)}
-        if len(by_name) < len(sources):
-            raise ValueError("Subjects are named after their files, so each file needs a name of its own")
-        return combine(by_name)
-
-    _prepare(read, out, None, overwrite)
+    _prepare(lambda: combine(sources), out, None, overwrite)
 
 # %% ../../nbs/7_interfaces/71_data_commands.ipynb #e32ba307
 Things = Annotated[Path, typer.Option("--images", help="A folder with THINGS' images anywhere below it.")]
@@ -235,18 +228,17 @@ def nwb(
 
     _prepare(read, out, stable, overwrite)
 
-# %% ../../nbs/7_interfaces/71_data_commands.ipynb #c8
+# %% ../../nbs/7_interfaces/71_data_commands.ipynb #d74bfd25
 @app.command()
 def info(data: Annotated[Path, typer.Argument(help="A prepared file or a folder.")]) -> None:
     "Print what a dataset holds."
-    from neural_encoding.data.folder import load_dataset
-    from neural_encoding.data.summary import facts, roi_table
+    from neural_encoding.data.summary import dataset_info
 
-    dataset = load_dataset(data)
-    print(dataset, *(f"  {name}: {value}" for name, value in facts(dataset).items()), sep="\n")
-    print_table(roi_table(dataset), "ROIs", bool(dataset.meta.get("simulated")))
+    dataset, facts, rois = dataset_info(data)
+    print(dataset, *(f"  {name}: {value}" for name, value in facts.items()), sep="\n")
+    print_table(rois, "ROIs", bool(dataset.meta.get("simulated")))
 
-# %% ../../nbs/7_interfaces/71_data_commands.ipynb #c10
+# %% ../../nbs/7_interfaces/71_data_commands.ipynb #3c90768c
 download = typer.Typer(help="Fetch the files that you need of a public dataset.", no_args_is_help=True)
 app.add_typer(download, name="download")
 
@@ -255,17 +247,17 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Say the size, and stop.
 Mirror = Annotated[str | None, typer.Option(help="Fetch https://HOST/PATH from MIRROR/HOST/PATH instead.")]
 
 
-def _download(plan: Callable[[Download], None], out: Path, dry_run: bool, mirror: str | None, use: str) -> None:
-    from neural_encoding.data.transfer import Download
+def _download(name: str, out: Path, dry_run: bool, mirror: str | None, use: str, **options: Any) -> None:
+    from neural_encoding.data import downloads
 
-    plan(files := Download(out, mirror))
-    print(files, flush=True)
-    if dry_run:
-        return
-    if files.size > 1e9 and sys.stdin.isatty():
-        typer.confirm("Fetch them?", default=True, abort=True)
-    files.run()
-    print(f"Saved in {out}, for {use}")
+    def ask(files: Download) -> None:
+        print(files, flush=True)
+        if not dry_run and files.size > 1e9 and sys.stdin.isatty():
+            typer.confirm("Fetch them?", default=True, abort=True)
+
+    downloads.download(name, out, dry_run=dry_run, mirror=mirror, on_plan=ask, **options)
+    if not dry_run:
+        print(f"Saved in {out}, for {use}")
 
 
 @download.command("nsd")
@@ -282,10 +274,8 @@ def download_nsd(
     mirror: Mirror = None,
 ) -> None:
     "One subject of the Natural Scenes Dataset, once you have accepted its terms."
-    from neural_encoding.data.downloads import nsd_files, plan_nsd
-
-    paths = nsd_files(subject, rois, sessions, space)
-    _download(lambda files: plan_nsd(files, paths, accept_terms), out, dry_run, mirror, "prepare nsd")
+    options = {"subject": subject, "rois": rois, "sessions": sessions, "space": space}
+    _download("nsd", out, dry_run, mirror, "prepare nsd", accept_terms=accept_terms, **options)
 
 
 @download.command("bold5000")
@@ -299,17 +289,13 @@ def download_bold5000(
     mirror: Mirror = None,
 ) -> None:
     "One subject of BOLD5000, by default from Release 2.0."
-    from neural_encoding.data.downloads import plan_bold5000
+    _download("bold5000", out, dry_run, mirror, "prepare bold5000", subject=subject, rois=rois, release=release, tr=tr)
 
-    _download(lambda files: plan_bold5000(files, subject, rois, release, tr), out, dry_run, mirror, "prepare bold5000")
-
-# %% ../../nbs/7_interfaces/71_data_commands.ipynb #c11
+# %% ../../nbs/7_interfaces/71_data_commands.ipynb #b21a0aa2
 @download.command("coco")
 def download_coco(out: Into, dry_run: DryRun = False, mirror: Mirror = None) -> None:
     "COCO's 2017 captions and categories, for prepare --coco."
-    from neural_encoding.data.downloads import plan_coco
-
-    _download(plan_coco, out, dry_run, mirror, "prepare --coco")
+    _download("coco", out, dry_run, mirror, "prepare --coco")
 
 
 @download.command("captions")
@@ -320,14 +306,10 @@ def download_captions(
     mirror: Mirror = None,
 ) -> None:
     "Captioned COCO photographs, for fit --captions-from."
-    from neural_encoding.data.downloads import plan_captioned_images
-
-    _download(lambda files: plan_captioned_images(files, images), out, dry_run, mirror, "fit --captions-from")
+    _download("captions", out, dry_run, mirror, "fit --captions-from", n_images=images)
 
 
 @download.command("v4")
 def download_v4(out: Into, dry_run: DryRun = False, mirror: Mirror = None) -> None:
     "A small real recording: 89 units of macaque V4 and 1,200 photographs (Cowley, Stan, Pillow and Smith)."
-    from neural_encoding.data.downloads import plan_v4
-
-    _download(plan_v4, out, dry_run, mirror, "fit")
+    _download("v4", out, dry_run, mirror, "fit")

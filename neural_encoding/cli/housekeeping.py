@@ -12,33 +12,27 @@ import typer
 
 from .console import app
 
-# %% ../../nbs/7_interfaces/94_housekeeping_commands.ipynb #e8f8ea3c
+# %% ../../nbs/7_interfaces/94_housekeeping_commands.ipynb #dc684d72
 @app.command()
 def models(name: Annotated[str | None, typer.Argument(help="Show this model's settings.")] = None) -> None:
     "List the models, or one model's settings with their defaults."
-    from neural_encoding.models.recipes import MODELS, PRETRAINED, recipe_of
+    from neural_encoding.models.catalogue import list_models
 
-    if name is None:
-        for known in [*MODELS, "captioner"]:
-            print(f"{known:16}{recipe_of(known).summary}")
-        return
-    fields = recipe_of(name).settings_type.model_fields
-    others = PRETRAINED[name].settings_type.model_fields if name in PRETRAINED else {}
-    for key, field in (fields | {key: field for key, field in others.items() if key not in fields}).items():
-        default = field.get_default(call_default_factory=True)
-        print(f"{key}={','.join(map(str, default)) if isinstance(default, list | tuple) else default}")
-        print(f"    {'With a pretrained captioner. ' * (key not in fields)}{field.description or ''}")
+    for row in list_models(name).to_dict("records"):
+        if name is None:
+            print(f"{row['model']:16}{row['summary']}")
+        else:
+            print(f"{row['setting']}={row['default']}\n    {row['description']}")
 
-# %% ../../nbs/7_interfaces/94_housekeeping_commands.ipynb #c5
+# %% ../../nbs/7_interfaces/94_housekeeping_commands.ipynb #f7eb1b8f
 @app.command()
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete what is cached.")] = False) -> None:
     "Show where the cache is and what it holds, or clear it."
-    from neural_encoding.cache import cache_entries, cache_folder, cache_limit, make_room
+    from neural_encoding.cache import cache_usage
 
+    usage = cache_usage(clear)
     if clear:
-        before = sum(entry.size for entry in cache_entries())
-        make_room(float("inf"))
-        print(f"Deleted {(before - sum(entry.size for entry in cache_entries())) / 1e9:.2f} GB")
-    print(f"{cache_folder()} (kept to {cache_limit() / 1e9:g} GB)")
-    for part in ("features", "fits"):
-        print(f"{part:10}{sum(entry.size for entry in cache_entries() if entry.path.parent.name == part) / 1e9:.2f} GB")
+        print(f"Deleted {usage.deleted:.2f} GB")
+    print(
+        f"{usage.folder} (kept to {usage.limit:g} GB)\nfeatures  {usage.features:.2f} GB\nfits      {usage.fits:.2f} GB"
+    )

@@ -5,19 +5,18 @@
 # %% auto #0
 __all__ = ['Columns', 'ValuesFile', 'map_', 'export']
 
-# %% ../../nbs/7_interfaces/90_map_commands.ipynb #2376aebd
+# %% ../../nbs/7_interfaces/90_map_commands.ipynb #0a88ae8b
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from .console import Overwrite, app
 from .models import RunFolder, Time
 
-# %% ../../nbs/7_interfaces/90_map_commands.ipynb #bd69e843
+# %% ../../nbs/7_interfaces/90_map_commands.ipynb #fbdeb15d
 Columns = Annotated[str | None, typer.Option(help="Joined by commas. By default pcc, or all numbers in --values.")]
 ValuesFile = Annotated[Path | None, typer.Option(help="A CSV with a `voxel` column, or a .npy of maps x voxels.")]
-_MOST_MAPS = 24
 
 
 @app.command("map")
@@ -36,36 +35,19 @@ def map_(
     overwrite: Overwrite = False,
 ) -> None:
     "Draw a run's scores, or any value per voxel, on the brain."
-    from neural_encoding.analysis.exports import voxel_results
-    from neural_encoding.files import require_free
-    from neural_encoding.models.run import read_run
-    from neural_encoding.plots.flat_maps import nsd_flat_map, pycortex_flat_map
-    from neural_encoding.plots.maps import plot_map
-    from neural_encoding.plots.style import save_figure
+    from neural_encoding.actions.maps import map_run
 
-    require_free(out, overwrite)
-    if (nsd and pycortex) or (transform and not pycortex):
-        raise ValueError("Give --nsd, or --pycortex with or without --transform")
-    results = read_run(run)
-    table, meta = voxel_results(results, columns, values, time), results.config["data"]
-    if table.shape[1] > _MOST_MAPS:
-        raise ValueError(f"{table.shape[1]} maps are too many for a figure; choose up to {_MOST_MAPS} with --columns")
-    own = nsd_flat_map(nsd, meta) if nsd else pycortex_flat_map(pycortex, transform) if pycortex else None
-    figure = plot_map(
-        table,
-        results.voxels,
-        meta,
-        results.arrays,
-        results.config["model"],
-        views=views,
-        limits=limits,
-        cmap=cmap,
-        flat_map=own,
-    )
-    save_figure(figure, out, overwrite)
+    style: dict[str, Any] = {
+        "views": views,
+        "limits": limits,
+        "cmap": cmap,
+        "pycortex": pycortex,
+        "transform": transform,
+    }
+    map_run(run, columns, values=values, time=time, nsd=nsd, out=out, overwrite=overwrite, **style)
     print(f"Saved {out}")
 
-# %% ../../nbs/7_interfaces/90_map_commands.ipynb #d3a33517
+# %% ../../nbs/7_interfaces/90_map_commands.ipynb #98bc3367
 @app.command()
 def export(
     run: RunFolder,
@@ -76,11 +58,8 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     "Write a run's scores, or any value per voxel, as NIfTI or GIFTI."
-    from neural_encoding.analysis.exports import export_map, voxel_results
-    from neural_encoding.models.run import read_run
+    from neural_encoding.actions.maps import export_run
 
-    results = read_run(run)
-    table = voxel_results(results, columns, values, time)
-    written = export_map(table, results.voxels, results.config["data"], results.arrays, out, overwrite)
+    table, written = export_run(run, out, columns, values=values, time=time, overwrite=overwrite)
     names = ", ".join(table.columns) if table.shape[1] < 12 else f"{table.shape[1]} maps"
     print(f"Saved {names} in {' and '.join(map(str, written))}")

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['RunFolder', 'Time', 'ImageFolder', 'demo', 'fit', 'predict', 'caption']
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #d0505ab8
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #fec6997e
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -22,28 +23,27 @@ from neural_encoding.cli.console import (
     parse_assignments,
     parse_features,
     print_table,
-    require_suffix,
 )
 from .study import Folds
 
 if TYPE_CHECKING:
     from neural_encoding.models.run import Run
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #b0ff848e
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #5b124217
 RunFolder = Annotated[Path, typer.Argument(help="A folder that `fit` wrote.")]
 Time = Annotated[float | None, typer.Option(help="The time point, in seconds, if the run has a time axis.")]
 ImageFolder = Annotated[Path, typer.Argument(help="A folder of images, read with its subfolders, or one image.")]
 
 
 def _print_scores(run: Run) -> None:
-    from neural_encoding.models.run import roi_summary
+    from neural_encoding.models.run import at_best_times, roi_summary
 
     if (top5 := run.config.get("facts", {}).get("test_top5_teacher_forced")) is not None:
         print(f"Captions: top-5 accuracy {top5:.3f}, given the true words before")
     if len(run.voxels):
         title = f"{run.config['model']}: mean scores on {len(run.stimuli)} test images"
         if len(summary := roi_summary(run.scores)) > 40 and run.times is not None:
-            summary = summary.loc[summary.pcc.fillna(-1).groupby(summary.roi, sort=False).idxmax()]
+            summary = at_best_times(summary)
             title += f", at each ROI's best of {len(run.times)} times"
         print_table(summary, title, run.simulated)
 
@@ -60,7 +60,7 @@ def demo(
     _print_scores(run_demo(out, device, overwrite).run)
     print(f"Pictures: {out / 'attention.png'} and {out / 'receptive_fields.png'}\nReport: {out / 'index.html'}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #d520b045
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #f6ab10d7
 @app.command()
 def fit(
     data: Annotated[Path, typer.Argument(help="A prepared file, or a folder.")],
@@ -96,7 +96,7 @@ def fit(
     from neural_encoding.models.recipes import PRETRAINED, recipe_of
     from neural_encoding.models.run import read_run
     from neural_encoding.progress import warn
-    from neural_encoding.study.folds import cross_validate, forecast_folds
+    from neural_encoding.study.folds import fit_folds
 
     named: dict[str, Any] = {"backbone": backbone, "captions_from": captions_from, "captioner": captioner}
     named |= {"features": parse_features(features), "trial_features": trial_features, "nuisances": nuisances}
@@ -111,26 +111,20 @@ def fit(
         if named[key] is not None and key not in recipe_of(model, settings).settings_type.model_fields:
             warn(f"{model} has no use for {key}")
             del settings[key]
-    if model == "captioner" and folds is None:
-        registry.fit(
-            data, model, out=out, overwrite=overwrite, device=device, memory=memory, dry_run=dry_run, **settings
-        )
-        _print_scores(read_run(out))
-    else:
-        unfitted, dataset = registry.create_model(model, settings, device, memory), dataset or load_dataset(data)
-        dataset = dataset.select_rois(rois) if rois else dataset
-        if dry_run:
-            print(forecast := forecast_folds(unfitted, dataset, folds, out))
-            if forecast.refusal:
-                raise ValueError(forecast.refusal)
-            return
-        if folds is None:
-            _print_scores(unfitted.fit(dataset, out, overwrite).run)
-        else:
-            _print_scores(cross_validate(unfitted, dataset, folds, out, overwrite))
+    if clash := settings.keys() & {"data", "model", "folds", "rois", "out", "overwrite", "device", "memory", "dry_run"}:
+        raise ValueError(f"{min(clash)} is not a setting; give it as an option of its own, without --set")
+    settings |= {"out": out, "overwrite": overwrite, "device": device, "memory": memory, "dry_run": dry_run}
+    run_fit: Any = registry.fit if folds is None else partial(fit_folds, folds=folds)
+    result = run_fit(dataset or data, model, rois=rois or None, **settings)
+    if dry_run:
+        print(result)
+        if result.refusal:
+            raise ValueError(result.refusal)
+        return
+    _print_scores(read_run(out))
     print(f"Saved in {out}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #3ac4f1ea
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #31b1d32e
 @app.command()
 def predict(
     run: RunFolder,
@@ -143,28 +137,14 @@ def predict(
     overwrite: Overwrite = False,
 ) -> None:
     "Predict the responses to new images. Their names are written beside --out, as NAME.images.csv."
-    import pandas as pd
+    from neural_encoding.actions import predicting
 
-    from neural_encoding.data.formats.tables import write_table
-    from neural_encoding.data.images import images_at
-    from neural_encoding.files import atomic_path, require_free, write_array
-    from neural_encoding.models.model import Model
-
-    if out.name.endswith((".fif", ".fif.gz")):
-        from neural_encoding.analysis.mne_objects import write_epochs
-
-        epochs = write_epochs(Model.load(run, device), images_at(images), out, parse_features(features), overwrite)
-        print(f"Saved {len(epochs)} epochs in {out}, with their images' names in the metadata")
+    predictions = predicting.predict(run, images, parse_features(features), out=out, device=device, overwrite=overwrite)
+    if out.suffix != ".npy":
+        print(f"Saved {len(predictions)} epochs in {out}, with their images' names in the metadata")
         return
-    require_suffix(out, ".npy")
-    names_file, pictures = out.with_suffix(".images.csv"), images_at(images)
-    require_free(out, overwrite)
-    require_free(names_file, overwrite)
-    with atomic_path(out, overwrite) as partial:  # so that neither file is replaced unless both are whole
-        write_array(predictions := Model.load(run, device).predict(pictures, parse_features(features)), partial)
-        write_table(pd.DataFrame({"image": pictures.short_names}), names_file, overwrite)
     shape = " x ".join(f"{size} {axis}" for size, axis in zip(predictions.shape, ["images", "voxels", "times"]))
-    print(f"Saved {shape} in {out}, and their names in {names_file}")
+    print(f"Saved {shape} in {out}, and their names in {out.with_suffix('.images.csv')}")
 
 # %% ../../nbs/7_interfaces/72_model_commands.ipynb #d66fae98
 @app.command()

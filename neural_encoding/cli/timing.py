@@ -11,8 +11,7 @@ from typing import Annotated
 
 import typer
 
-import neural_encoding
-from .console import Overwrite, app, print_table, require_suffix
+from .console import Overwrite, app, print_table
 from .data import Out, _prepare, prepare
 
 # %% ../../nbs/7_interfaces/76_time_commands.ipynb #8cba6db3
@@ -47,7 +46,7 @@ def mne(
         overwrite,
     )
 
-# %% ../../nbs/7_interfaces/76_time_commands.ipynb #61bc125d
+# %% ../../nbs/7_interfaces/76_time_commands.ipynb #c8dc6fd4
 @app.command()
 def time_course(
     run: Annotated[Path, typer.Argument(help="A run of responses in time.")],
@@ -58,40 +57,12 @@ def time_course(
     overwrite: Overwrite = False,
 ) -> None:
     "Accuracy over time, with latencies, cluster tests and the best layer."
-    from dataclasses import replace
+    from neural_encoding.actions.timing import analyse_time
 
-    import pandas as pd
-
-    from neural_encoding.analysis import timing
-    from neural_encoding.data.formats.tables import write_table
-    from neural_encoding.files import require_free
-    from neural_encoding.plots.style import save_figure
-    from neural_encoding.plots.timing import plot_layers_over_time, plot_time_course
-
-    require_suffix(out, ".csv")
-    folders = [run, *[reference] * bool(reference)]
-    entries = [timing.timed(folder)[0] for folder in folders]
-    if len({entry.model for entry in entries}) < len(entries):
-        entries = [replace(entry, model=str(folder)) for entry, folder in zip(entries, folders)]
-    facts = entries[0].run.config.get("facts", {}) if (run / "weights.safetensors").exists() else {}
-    has_layers = len(facts.get("held_out_pcc", facts.get("shares", ()))) > 1 and "folds" not in entries[0].run.config
-    suffixes = [".csv", ".latencies.csv", ".clusters.csv", ".png", *[".layers.csv", ".layers.png"] * has_layers]
-    for suffix in suffixes:
-        require_free(out.with_suffix(suffix), overwrite)
-
-    between = [timing.cluster_test(*entries, n_permutations=draws)] if reference else []
-    latencies = pd.concat([timing.latencies(entry, fraction=fraction, n_draws=draws) for entry in entries])
-    tests = [timing.cluster_test(entry, n_permutations=draws) for entry in entries]
-    course = pd.concat([timing.time_course(entry, n_draws=draws) for entry in entries])
-    results = [course, latencies, clusters := pd.concat(tests + between), plot_time_course(course, clusters)]
-    if has_layers:
-        layers = timing.layers_over_time(entries[0] if "held_out_pcc" in facts else neural_encoding.load_model(run))
-        results += [layers, plot_layers_over_time(layers, tests[0])]
-    for suffix, result in zip(suffixes, results):
-        (write_table if suffix.endswith(".csv") else save_figure)(result, out.with_suffix(suffix), overwrite)
-
-    simulated, passed = entries[0].run.simulated, clusters[clusters.p <= 0.05].drop(columns="simulated")
+    found = analyse_time(run, reference, fraction=fraction, draws=draws, out=out, overwrite=overwrite)
+    latencies, clusters = found.latencies, found.clusters
+    simulated, passed = bool(latencies.simulated.any()), clusters[clusters.p <= 0.05].drop(columns="simulated")
     print_table(latencies.drop(columns="simulated"), "Latencies in seconds, with 95% intervals", simulated)
     if len(passed):
         print_table(passed, "Clusters with p <= 0.05", simulated)
-    print(f"Saved in {', '.join(str(out.with_suffix(suffix)) for suffix in suffixes)}")
+    print(f"Saved in {', '.join(map(str, found.files))}")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNLABELLED', 'parse_stable', 'match_rois', 'Dataset']
 
-# %% ../../nbs/1_data/13_dataset.ipynb #4afe68a6
+# %% ../../nbs/1_data/13_dataset.ipynb #0a45ab95
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -36,6 +36,7 @@ from neural_encoding.data.trials import (
     without_cells,
     zscore_sessions,
 )
+from ..display import card
 from ..files import PathLike, digest
 from ..large import copied
 from ..progress import warn
@@ -190,7 +191,7 @@ def match_rois(wanted: str | Iterable[str], known: Iterable[str]) -> list[str]:
         raise ValueError(f"There is no ROI called {', '.join(map(repr, missing))}; choose from {', '.join(known)}")
     return list(dict.fromkeys(map(str, matches.values())))
 
-# %% ../../nbs/1_data/13_dataset.ipynb #8c42e9b4
+# %% ../../nbs/1_data/13_dataset.ipynb #3113cd29
 @dataclass(eq=False, repr=False)
 class Dataset:
     "The images shown to one subject, and the responses to them."
@@ -368,6 +369,12 @@ class Dataset:
         from neural_encoding.data.storage import write_dataset
 
         write_dataset(self, path, overwrite)
+
+    def _repr_html_(self) -> str:
+        rois = self.voxels.groupby("roi", sort=False).agg(
+            voxels=("voxel", "nunique"), median_noise_ceiling=("noise_ceiling", "median")
+        )
+        return card(repr(self), rois.reset_index(), Source=self.meta)
 
     def __repr__(self) -> str:
         kind = "Simulated dataset" if self.meta.get("simulated") else "Dataset"

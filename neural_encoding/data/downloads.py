@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['NSD', 'COCO', 'BOLD5000_RELEASE_1', 'BOLD5000_RELEASE_2', 'BOLD5000_STIMULI', 'V4_IMAGES', 'V4_RESPONSES',
-           'nsd_files', 'plan_nsd', 'plan_bold5000', 'plan_coco', 'plan_captioned_images', 'plan_v4']
+           'nsd_files', 'plan_nsd', 'plan_bold5000', 'plan_coco', 'plan_captioned_images', 'plan_v4', 'download']
 
-# %% ../../nbs/1_data/32_downloads.ipynb #9d00ae11
+# %% ../../nbs/1_data/32_downloads.ipynb #0f912e81
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatch
 from itertools import count
 from pathlib import Path, PurePosixPath
@@ -24,7 +24,7 @@ from .formats.tables import write_table
 from .layout import subject_number
 from .regions import HEMISPHERES, NSD_ROIS, PAPER_ROIS
 from .transfer import Download
-from ..files import atomic_path
+from ..files import PathLike, atomic_path
 
 # %% ../../nbs/1_data/32_downloads.ipynb #c5
 NSD = "https://natural-scenes-dataset.s3.amazonaws.com"
@@ -160,3 +160,35 @@ def plan_v4(download: Download) -> None:
     download.add_file(V4_RESPONSES, original)
     download.add_members(V4_IMAGES, lambda members: _pick(members, ["image[0-9]*.jpg"], "images"))
     download.then(lambda: _arrange_v4(download.folder))
+
+# %% ../../nbs/1_data/32_downloads.ipynb #afb982c4
+def _plan_nsd_subject(files: Download, subject: int | str = 1, accept_terms: bool = False, **options: Any) -> None:
+    plan_nsd(files, nsd_files(subject, **options), accept_terms)
+
+
+def download(
+    name: str,
+    out: PathLike,  # the folder to fill; give the same one again to resume
+    *,
+    dry_run: bool = False,  # find the files and their size, and fetch none
+    mirror: str | None = None,  # fetch https://HOST/PATH from MIRROR/HOST/PATH instead
+    on_plan: Callable[[Download], object] | None = None,  # called once the size is known; it may raise, to stop
+    **options: Any,
+) -> Download:
+    """Fetch the files that you need of a public dataset. The names, with their `options`, are:
+
+    - `nsd`: `subject`, `rois`, `sessions`, `space`, and `accept_terms` once you have signed its agreement
+    - `bold5000`: `subject`, `rois`, `release`, `tr`
+    - `captions`: `n_images`
+    - `coco` and `v4`: none
+    """
+    plans: dict[str, Callable[..., None]] = {"nsd": _plan_nsd_subject, "bold5000": plan_bold5000, "coco": plan_coco}
+    plans |= {"captions": plan_captioned_images, "v4": plan_v4}
+    if name not in plans:
+        raise ValueError(f"There is no download called {name!r}; choose from {', '.join(plans)}")
+    plans[name](files := Download(out, mirror), **options)
+    if on_plan:
+        on_plan(files)
+    if not dry_run:
+        files.run()
+    return files

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['combine']
 
-# %% ../../nbs/1_data/45_subjects.ipynb #8a397acb
-from collections.abc import Mapping
+# %% ../../nbs/1_data/45_subjects.ipynb #978f9e31
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,13 +14,23 @@ import pandas as pd
 from .captions import MODEL_LABELLED
 from .copies import originals
 from .dataset import Dataset
+from .folder import load_dataset
 from .images import joined
 from .times import same_times
+from ..files import PathLike
 from ..progress import warn
 
-# %% ../../nbs/1_data/45_subjects.ipynb #f4295872
-def combine(subjects: Mapping[str, Dataset]) -> Dataset:
-    "One dataset from several, by subject name."
+# %% ../../nbs/1_data/45_subjects.ipynb #ad9f6a72
+def _by_name(paths: Sequence[PathLike]) -> dict[str, Dataset]:
+    by_name = {data.meta["name"]: data for data in map(load_dataset, paths)}
+    if len(by_name) < len(paths):
+        raise ValueError("Subjects are named after their files, so each file needs a name of its own")
+    return by_name
+
+
+def combine(subjects: Mapping[str, Dataset] | Sequence[PathLike]) -> Dataset:
+    "One dataset from several, by subject name; or from files or folders, whose names are taken."
+    subjects = subjects if isinstance(subjects, Mapping) else _by_name(subjects)
     datasets, names = list(subjects.values()), list(subjects)
     times = datasets[0].times
     for name, data in subjects.items():

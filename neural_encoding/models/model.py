@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_readout', 'Model']
 
-# %% ../../nbs/4_models/53_model.ipynb #8b5fc540
+# %% ../../nbs/4_models/53_model.ipynb #7e0b53c5
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -23,6 +23,7 @@ from ..data.folder import open_dataset
 from ..data.images import Images
 from ..data.regressors import without_nuisances
 from ..data.times import in_time
+from ..display import card
 from ..features.spaces import Spaces, as_spaces
 from ..files import PathLike, locked
 from ..hardware import choose_device, repeatable
@@ -32,7 +33,7 @@ from .earlier_captioner import fresh
 from .fitted import Fitted
 from .needs import Forecast, fit_seconds, require_room, within
 from .posing import Units, outline_of, require_size, stimuli_of, targets_of
-from .run import at_peak, format_of, read_run
+from .run import format_of, read_run
 from .run_folder import RunFolder, claim
 from .saving import describe_fit, read_parts, run_of, write_run
 from .settings import Settings
@@ -61,7 +62,7 @@ def _facts(spaces: Spaces, readout: Part) -> dict[str, Any]:
         caveats |= {"donors": donors, "donor_images_dropped": sum(donor["dropped"] for donor in donors)}
     return (next(iter(each.values())) if len(each) == 1 else {"spaces": each} | caveats) | readout.facts
 
-# %% ../../nbs/4_models/53_model.ipynb #0817bf33
+# %% ../../nbs/4_models/53_model.ipynb #13caa7ba
 def _free_disk(out: PathLike | None, run: float) -> float:
     "The bytes free for the cache, which can drop what it holds, and for a folder that must at least hold the `run`."
     places = [cache_folder().resolve(), Path(out or cache_folder()).resolve()]
@@ -227,8 +228,7 @@ class Model(Fitted):
         return self
 
     def __repr__(self) -> str:
-        if "run" not in vars(self):
-            return f"{self.name}, not fitted"
-        scores, label = at_peak(self.run.scores).drop_duplicates("voxel"), "simulated " if self.run.simulated else ""
-        when = f" at its peak, {scores.time.iloc[0]:g} s" if "time" in scores else ""
-        return f"{self.name} of {len(scores)} {label}voxels, mean test r {scores.pcc.mean():.3f}{when}"
+        return repr(self.run) if "run" in vars(self) else f"{self.name}, not fitted"
+
+    def _repr_html_(self) -> str:
+        return self.run._repr_html_() if "run" in vars(self) else card(repr(self), Settings=vars(self.settings))
