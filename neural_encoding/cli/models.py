@@ -60,7 +60,7 @@ def demo(
     _print_scores(run_demo(out, device, overwrite).run)
     print(f"Pictures: {out / 'attention.png'} and {out / 'receptive_fields.png'}\nReport: {out / 'index.html'}")
 
-# %% ../../nbs/7_interfaces/72_model_commands.ipynb #f6ab10d7
+# %% ../../nbs/7_interfaces/72_model_commands.ipynb #f12a89c9
 @app.command()
 def fit(
     data: Annotated[Path, typer.Argument(help="A prepared file, or a folder.")],
@@ -112,7 +112,7 @@ def fit(
             warn(f"{model} has no use for {key}")
             del settings[key]
     if clash := settings.keys() & {"data", "model", "folds", "rois", "out", "overwrite", "device", "memory", "dry_run"}:
-        raise ValueError(f"{min(clash)} is not a setting; give it as an option of its own, without --set")
+        raise ValueError(f"There is no setting {min(clash)!r}; give it as an option of its own, without --set")
     settings |= {"out": out, "overwrite": overwrite, "device": device, "memory": memory, "dry_run": dry_run}
     run_fit: Any = registry.fit if folds is None else partial(fit_folds, folds=folds)
     result = run_fit(dataset or data, model, rois=rois or None, **settings)
