@@ -18,6 +18,7 @@ from neural_encoding.data import storage
 from neural_encoding.memory import own_memory
 from neural_encoding.models import model as models
 from neural_encoding.models import needs
+from neural_encoding.readouts import fused_fields
 from neural_encoding.solvers import spectrum
 
 N_IMAGES, RNG = 80, np.random.default_rng(0)
@@ -29,6 +30,7 @@ MODELS = {
     "two spaces": (SPACES, ne.LayerRidge()),
     "banded": (SPACES, ne.Banded()),
     "dual fields": (SPACES, ne.FieldRidge()),
+    "fused fields": (GABOR, ne.FusedFields(grid=2)),
     "primal fields": (GABOR, ne.FieldRidge(max_features=20)),
     "stack": (SPACES | {"more": GABOR}, ne.Mix({"table": ne.Banded(), "more": ne.LayerRidge()})),
     "romp in a stack": (SPACES, ne.Mix({"table": ne.Sparse()})),
@@ -61,6 +63,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_blocks_and_shares_change_no_prediction(data, name, monkeypatch, tmp_path):
+    monkeypatch.setattr(fused_fields, "many_fields", lambda every=fused_fields.many_fields: every()[::12])
     whole = ne.Model(*MODELS[name]).fit(data)
     in_blocks_of(49, monkeypatch)
     assert_same(ne.Model(*MODELS[name]).fit(data), whole)

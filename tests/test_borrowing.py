@@ -42,6 +42,7 @@ def test_a_donor_helps_is_fitted_once_and_is_not_needed_to_predict(data, donor, 
     model = ne.fit(data, "rf-ridge", **NETWORK, borrow=[tmp_path / "donor.h5"])
     assert mean_r(model) > mean_r(alone) + 0.01
 
+    assert model.receptive_fields().shape == alone.receptive_fields().shape
     monkeypatch.setattr(borrowed, "train_core", lambda *_: pytest.fail("the donors were fitted again"))
     cli(
         "fit",
@@ -64,8 +65,9 @@ def test_a_donor_helps_is_fitted_once_and_is_not_needed_to_predict(data, donor, 
 def test_a_shuffled_donor_costs_next_to_nothing(data, donor, alone):
     shuffled = ne.Dataset.from_arrays(donor.images, np.random.default_rng(0).permutation(donor.responses))
     run = ne.fit(shuffled, "ridge", **NETWORK)
-    for useless in (shuffled, run):
-        assert mean_r(ne.fit(data, "rf-ridge", **NETWORK, borrow=useless)) > mean_r(alone) - 0.005
+    with pytest.warns(ne.NeuralEncodingWarning, match="no better than chance"):
+        assert mean_r(ne.fit(data, "rf-ridge", **NETWORK, borrow=shuffled)) == pytest.approx(mean_r(alone), abs=1e-3)
+    assert mean_r(ne.fit(data, "rf-ridge", **NETWORK, borrow=run)) > mean_r(alone) - 0.005
 
 
 def test_a_donors_responses_to_test_images_and_their_copies_reach_nothing(tmp_path):

@@ -60,7 +60,11 @@ READOUTS = {
     "atten-rf": ne.AttenRF(epochs=1),
 }
 QUICK = {"atten-rf": {"tune": False, "earlier_layers": "stages.1"}, "resnet-fpf": {"tune": False}}
-QUICK |= {"gabor-fwrf": {"frequencies": 3, "top_frequency": 8}, "cnn-romp": {"layers": "stages.0,stages.3"}}
+QUICK |= {
+    "pyramid": {"grid": 2},
+    "gabor-fwrf": {"frequencies": 3, "top_frequency": 8},
+    "cnn-romp": {"layers": "stages.0,stages.3"},
+}
 
 
 def refusal(space, readout):
@@ -69,7 +73,8 @@ def refusal(space, readout):
     return "needs a readout" if space in ("tuned", "gnet") and readout not in ("flexible", "atten-rf") else None
 
 
-PAIRS = list(product(SPACES, READOUTS))
+PAIRS = [*product(SPACES, READOUTS), ("pyramid", "flexible"), ("vectors", "fused"), ("maps", "fused")]
+SPACES["pyramid"], READOUTS["fused"] = ne.Pyramid(**NETWORK, layers="layer3"), ne.FusedFields(grid=2)
 CASES = {name: name for name in MODELS} | {"+".join(pair): pair for pair in PAIRS if not refusal(*pair)}
 
 

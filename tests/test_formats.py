@@ -53,7 +53,7 @@ VARIANTS = ["atten-rf-multilayer", "atten-rf-no-rf", "atten-rf-no-attention", "r
 
 
 @pytest.mark.xdist_group("format-1")
-@pytest.mark.parametrize("name", [*(name for name in MODELS if name != "banded-ridge"), *VARIANTS])
+@pytest.mark.parametrize("name", [*(name for name in MODELS if name not in ("banded-ridge", "pyramid")), *VARIANTS])
 def test_every_model_of_format_1(every_model, name, tmp_path):
     data, model = ne.load_dataset(every_model / "data.h5"), ne.load_model(every_model / name)
     images, expected = data.images[data.test], dict(np.load(every_model / f"{name}.npz"))

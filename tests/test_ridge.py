@@ -201,3 +201,14 @@ def test_a_few_twins_are_left_out_together_by_the_quick_search():
     np.testing.assert_allclose(errors[0], np.min(errors[1:], axis=0), rtol=1e-3)
     without = ne.Ridge([quick.alpha[0]]).fit(features[twins != 0], responses[twins != 0, 0])
     assert quick.held_out[0, 0] == pytest.approx(without.predict(features[:1])[0], abs=1e-3)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_the_held_out_r_that_chooses_layers_is_near_zero_for_noise(grouped):
+    rng = np.random.default_rng(0)
+    data = ne.simulate(300, 100, image_size=32)
+    stimuli = pd.DataFrame({"group": np.arange(300) // 5}) if grouped else None
+    noise = rng.normal(size=data.responses.shape).astype(np.float32)
+    data = ne.Dataset.from_arrays(data.images, noise, stimuli=stimuli)
+    [by_roi] = ne.fit(data, "ridge", features=rng.normal(size=(300, 8))).facts["held_out_pcc"].values()
+    assert abs(np.mean([*by_roi.values()])) < 0.1

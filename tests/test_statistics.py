@@ -251,3 +251,15 @@ def test_a_voxel_in_two_rois_counts_once_in_a_report():
     for table in (Results.ranked, lambda results: results.leaders, lambda results: results.summary("r2")):
         ours, theirs = (table(its).query("roi == 'all'").drop(columns="q", errors="ignore") for its in (once, twice))
         pd.testing.assert_frame_equal(ours.reset_index(drop=True), theirs.reset_index(drop=True))
+
+
+def test_errors_are_compared_alike_in_any_units():
+    rng, images = np.random.default_rng(0), ne.simulate(100, 1, image_size=32).images
+    features = rng.normal(size=(100, 3))
+    responses = features @ rng.normal(size=(3, 4)) + rng.normal(size=(100, 4))
+    p = []
+    for unit in (1, 1e-13):
+        data = ne.Dataset.from_arrays(images, responses * unit)
+        models = {str(n): ne.fit(data, "ridge", features=features[:, :n]) for n in (1, 3)}
+        p.append(ne.compare(models, metric="mse").p.iloc[-1])
+    assert p[1] == pytest.approx(p[0], rel=0.01)

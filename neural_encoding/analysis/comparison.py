@@ -21,7 +21,7 @@ from ..files import digest
 from ..models.run import overall_name
 from ..progress import warn
 
-# %% ../../nbs/5_analysis/53_comparison.ipynb #a7f5811a
+# %% ../../nbs/5_analysis/53_comparison.ipynb #6e97b3f4
 def _recipe(entry: Entry) -> list[Any]:
     config = entry.run.config
     return [
@@ -61,7 +61,10 @@ def _tests(pairs: list[tuple[Scored, Scored]], one_model: bool) -> pd.DataFrame:
     seeds = pd.concat(_seed_errors(pairs, n, one_model))
     errors = pd.concat([images, subjects, seeds])
     sources, rows = errors.to_numpy(float), errors.groupby(level=0).indices
-    table = pd.DataFrame([t_interval(gap, sources[rows[roi]]) for roi, gap in gaps.mean().items()], gaps.columns)
+    units = pd.DataFrame([theirs.by_seed.mean() for _, theirs in pairs]).abs().mean().clip(1e-100, 1)  # teslas are tiny
+    table = pd.DataFrame(
+        [t_interval(gap, sources[rows[roi]], units[roi]) for roi, gap in gaps.mean().items()], gaps.columns
+    )
     lone = pd.DataFrame([ours.single_seed | theirs.single_seed for ours, theirs in pairs]).eq(True)
     varies = np.where(table.index.isin(seeds.index), "test images and seeds", "test images")
     return table.assign(

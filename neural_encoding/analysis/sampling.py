@@ -87,7 +87,7 @@ def left_out_scores(responses: Floats, predictions: Floats, sample: Sample, metr
         scores = errors / n if metric == "mse" else ratio(errors, spread)
     return np.where(spread[0] > 0, 1 - scores if metric == "r2" else scores, np.nan)
 
-# %% ../../nbs/5_analysis/49_sampling.ipynb #ee72a5cd
+# %% ../../nbs/5_analysis/49_sampling.ipynb #9b5527ab
 class Difference(NamedTuple):
     "A difference between two scores, its 95% interval, and the two-sided p value of no difference."
 
@@ -97,14 +97,14 @@ class Difference(NamedTuple):
     p: float
 
 
-def t_interval(difference: float, sources: Iterable[tuple[float, float]]) -> Difference:
+def t_interval(difference: float, sources: Iterable[tuple[float, float]], unit: float = 1.0) -> Difference:
     "From each source's variance and degrees of freedom. A source with no degree of freedom leaves no test."
     variances, freedoms = np.array(list(sources), float).T
     if np.isnan(difference) or not (freedoms > 0).all():
         return Difference(difference, np.nan, np.nan, np.nan)
 
     def reach(p: float) -> float:
-        return math.hypot(*special.stdtrit(freedoms, p / 2) * np.sqrt(variances), 1e-9)  # less is rounding error
+        return math.hypot(*special.stdtrit(freedoms, p / 2) * np.sqrt(variances), 1e-9 * unit)  # less is rounding error
 
     least, size = 1e-100, abs(difference)
     if not reach(1) < size < reach(least):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Borrowed']
 
-# %% ../../nbs/4_features/14_borrowed.ipynb #10c251f8
+# %% ../../nbs/4_features/14_borrowed.ipynb #4c2fd8e0
 from collections.abc import Callable, Sequence
 from dataclasses import field
 from functools import cached_property
@@ -30,10 +30,10 @@ from ..nets.linear import large_tensor
 from ..nets.records import tensors_digest
 from ..nets.shared_core import SharedCore
 from ..parts import Training
-from ..progress import say
+from ..progress import say, warn
 from ..task import Seen, Stimuli, batches_of, marks
 
-# %% ../../nbs/4_features/14_borrowed.ipynb #562a6783
+# %% ../../nbs/4_features/14_borrowed.ipynb #9e37cd9e
 class Borrowed(Pyramid):
     "What models of other recordings make of an image."
 
@@ -73,6 +73,10 @@ class Borrowed(Pyramid):
         self._calibrate()
         described = [self.key, tensors_digest(self.fusion.buffers()), str(self.shared)]
         _load(self.fits, digest(*described, *map(Donor.digest, self._donors)), self._fit_donors)
+        for donor, is_useful in zip(self.facts["donors"], self._useful()):
+            if not is_useful:
+                donor["unused"] = True
+                warn(f"The donor {donor['name']} is predicted no better than chance, so nothing is taken from it")
 
     @torch.no_grad()
     def store(self, taps: Sequence[Tap], given: Any = None) -> None:
@@ -131,10 +135,17 @@ class Borrowed(Pyramid):
         inputs = [self._fused(donor.images) for donor in self._donors]
         targets = [torch.from_numpy(donor.targets()).to(self.device) for donor in self._donors]
         held = [choose_tenth(donor.images.digests(), "validation") for donor in self._donors]
-        with torch.random.fork_rng([]):
-            train_core(self.shared.requires_grad_(True), inputs, targets, held)
-        self.shared.requires_grad_(False)
         self.solved.fit(inputs, targets)
+        if any(useful := self._useful()):
+            targets = [one if is_useful else one * torch.nan for one, is_useful in zip(targets, useful)]
+            with torch.random.fork_rng([]):
+                train_core(self.shared.requires_grad_(True), inputs, targets, held)
+        else:
+            self.shared.first.weight.zero_()
+        self.shared.requires_grad_(False).weight[:, ~self.solved.weight.any(dim=(1, 2))] = 0
+
+    def _useful(self) -> list[bool]:
+        return [bool(weight.any()) for weight in self.solved.weight.split(self.layout["n_voxels"])]
 
     def _behind(self, taps: Sequence[Tap]) -> list[Tap]:
         return self.below

@@ -59,7 +59,7 @@ def train_core(core: SharedCore, inputs: list[Any], targets: list[Tensor], held:
 
     train(core, [group], batches, validate, Schedule(epochs=epochs, patience=epochs, decay=1))
 
-# %% ../../nbs/4_features/14_donor_fits.ipynb #dcfcc487
+# %% ../../nbs/4_features/14_donor_fits.ipynb #e163a3a5
 class SolvedDonors(nn.Module):
     "Linear models of `n_voxels` on fused maps of `n_inputs` channels, and the tuning that they have in common."
 
@@ -77,7 +77,9 @@ class SolvedDonors(nn.Module):
             maps = own[np.arange(len(own))].float().flatten(1, 2)
             maps.sub_(maps.mean(dim=0)).mul_(gain := maps[0].numel() ** -0.5)
             bases = field_bases(maps, positions, candidate_fields()[1:7], 6000 if len(maps) <= 2500 else 2048)
-            weight.copy_(gain * average_fields(maps, measured, bases)["weight"].view_as(weight))
+            fit = average_fields(maps, measured, bases)
+            explained = 1 - (fit["held_out"].T - measured).square().nanmean()
+            weight.copy_(gain * fit["weight"].view_as(weight) * (explained > 3 / len(maps)))
         smooth = (torch.exp(-torch.cdist(positions, positions).square() / (2 * 0.15**2)) @ self.weight).flatten(0, 1)
         values, vectors = torch.linalg.eigh((smooth.T @ smooth).double())
         root = vectors * (values / values[-1].clamp(min=1e-300)).clamp(min=0).sqrt()

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Fusion']
 
-# %% ../../nbs/2_nets/35_fusion.ipynb #fe4a7682
+# %% ../../nbs/2_nets/35_fusion.ipynb #76ec6ae3
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from ..hardware import lower_gram
 from .grid import pooling_matrix
 from .linear import principal_channels, signed_root
 
-# %% ../../nbs/2_nets/35_fusion.ipynb #7e9d5367
+# %% ../../nbs/2_nets/35_fusion.ipynb #1fc757e2
 def _stretched(maps: Tensor, grid: int) -> Tensor:
     if (sides := (maps.shape[1], maps.shape[2])) == (grid, grid):
         return maps.flatten(1, 2)
@@ -50,17 +51,13 @@ class Fusion(nn.Module):
         values, vectors = torch.linalg.eigh(lower_gram(joined.T.contiguous()).double() / len(joined))
         scaled = (vectors[:, -self.width :] / values[-self.width :].mean().clamp(min=1e-12).sqrt()).float()
         self.projection.copy_(torch.block_diag(*axes) @ scaled)
-        self.mean += self(maps).mean(dim=0)
+        self.mean.add_(self(maps).mean(dim=0))
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         "The layers' channels-last `maps` as `(n_images, grid, grid, width)`."
         pairs = zip(maps, self.projection.split(self.n_channels))
-        return (
-            sum(_stretched(self._values(one) @ matrix, self.grid) for one, matrix in pairs).unflatten(
-                1, self.mean.shape[:2]
-            )
-            - self.mean
-        )
+        layers = (_stretched(self._values(one) @ matrix, self.grid) for one, matrix in pairs)
+        return reduce(torch.add, layers).unflatten(1, self.mean.shape[:2]) - self.mean
 
     def _values(self, maps: Tensor) -> Tensor:
         return signed_root(maps.float()) if self.rescale else maps.float()

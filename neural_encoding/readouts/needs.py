@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EPOCHS', 'Job', 'Needs', 'in_turn', 'readout_needs']
 
-# %% ../../nbs/4_readouts/30_needs.ipynb #6ac00e3f
+# %% ../../nbs/4_readouts/30_needs.ipynb #a9082f50
 from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from ..large import LARGE
 from ..nets.extraction import Tap
 from .banded import Banded
 from .field_ridge import FieldRidge
+from .fused_fields import FusedFields, many_fields
 from .gaussian import GaussianFields
 from .linear import Reducing
 from .readout import Features, Readout, shape_of
@@ -22,6 +23,7 @@ from .solved_atten_rf import Doubled, SolvedAttenRF
 from .solved_flexible import SolvedFlexibleFields
 from .trained import Trained
 from ..solvers.banded_ridge import candidate_mixes
+from ..solvers.field_average import averaged
 from ..solvers.field_ridge import SCREEN_FEATURES, SCREEN_IMAGES
 
 # %% ../../nbs/4_readouts/30_needs.ipynb #6353d1e2
@@ -118,7 +120,7 @@ def _banded(readout: Banded, features: Features, job: Job) -> Needs:
     shared = 4 * n_mixes * n * rank * bool(job.width)
     return in_turn([*making, Needs(operations, memory, disk=shared + results.run), results])
 
-# %% ../../nbs/4_readouts/30_needs.ipynb #125ee129
+# %% ../../nbs/4_readouts/30_needs.ipynb #7aab8216
 def _field_ridge(readout: FieldRidge, features: Features, job: Job) -> Needs:
     n, shared = job.n_images, 0
     vectors = list(filter(features.is_vector, readout.taps))
@@ -127,7 +129,7 @@ def _field_ridge(readout: FieldRidge, features: Features, job: Job) -> Needs:
         height, across, channels = shape_of(tap, features)
         places, (n_components, n_features) = height * across, readout.sizes(height * across, n)
         values, sample = places * min(channels, n_components), min(n * places, 2**15)
-        width, n_fields = min(values, n_features), 15 if places > 1 else 1
+        width, n_fields = min(values, n_features), 16 if places > 1 else 1
         projecting = 2 * sample * channels**2 + 10 * channels**3 + 2 * n * channels * values
         is_screened = n > SCREEN_IMAGES and n_fields > 1
         solving = _solve(width, job, 0.55 if is_screened else 1 + 6 / n_fields)
@@ -142,6 +144,28 @@ def _field_ridge(readout: FieldRidge, features: Features, job: Job) -> Needs:
         steps.append(Needs(disk=4 * n * values * bool(job.width)))
         shared = max(shared, 4 * n_fields * 2 * n * min(n, width) * bool(job.width))
     return in_turn([*steps, Needs(disk=shared + 2 * n * job.n_voxels * job.is_member)])
+
+
+def _fused_fields(readout: FusedFields, features: Features, job: Job) -> Needs:
+    n, steps, n_fields = job.n_images, [], len(many_fields())
+    for taps in readout.units(features):
+        if features.is_vector(taps[0]):
+            steps.append(_layer(LayerRidge(), features, taps[0], job._replace(is_member=True)))
+            continue
+        shapes, places = [shape_of(tap, features) for tap in taps], readout.grid**2
+        raw, joined = sum(map(prod, shapes)), sum(min(128, shape[2]) for shape in shapes)
+        values, sample = places * min(256, sum(shape[2] for shape in shapes)), min(n, 256)
+        width = min(values // 3, readout.sizes(places, n)[1])  # a field keeps about a third
+        fusing = 600 * n * raw + 20 * (joined**3 + sum(shape[2] ** 3 for shape in shapes))
+        solving, share = _solve(width, job, 5 * averaged(n) / n_fields), averaged(n) * job.n_voxels
+        operations = fusing + n_fields * (solving.operations + 3 * n * places * values) + 2 * share * n * values
+        calibrating = 4 * sample * (raw + 3 * places * joined) + 32 * joined**2
+        searching = solving.memory + 4 * (n * (2 * values + 2 * width + n_fields * SCREEN_FEATURES))
+        results = _results(2 * values * job.n_voxels, 2 * n * job.n_voxels, job)
+        memory = max(calibrating, searching + job.block * (6 * values + 20 * n))
+        shared = 4 * n * (values + 2 * n_fields * min(n, width)) * bool(job.width)
+        steps.append(results._replace(operations=operations, memory=memory, disk=results.disk + shared))
+    return in_turn([*steps, Needs(disk=2 * n * job.n_voxels * job.is_member)])
 
 
 def _trained(readout: Trained, taps: list[Tap], features: Features, job: Job) -> Needs:
@@ -163,6 +187,8 @@ def readout_needs(readout: Readout, features: Features, job: Job) -> Needs:
     "What a `readout` that has made its plan needs. One of your own is taken to be like ridge on all its taps."
     width = sum(prod(shape_of(tap, features)) for tap in readout.taps if tap._replace(grid=None) in features.shapes)
     match readout:
+        case FusedFields():
+            return _fused_fields(readout, features, job)
         case FieldRidge():
             return _field_ridge(readout, features, job)
         case Banded():

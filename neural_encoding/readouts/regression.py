@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Solved', 'in_blocks', 'Regression', 'solve_ridge', 'LayerRidge', 'Sparse']
 
-# %% ../../nbs/4_readouts/22_regression.ipynb #eb2783eb
+# %% ../../nbs/4_readouts/22_regression.ipynb #a9b577b0
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -27,13 +27,14 @@ from ..progress import say, track
 from .linear import Reducing, heads_of, side_by_side
 from .readout import Features, label
 from ..solvers.gaps import centre_responses
+from ..solvers.groups import group_numbers
 from ..solvers.ridge import fit_ridge
 from ..solvers.romp import romp_path
 from ..solvers.spectrum import Tensors
 from ..task import HeldOut, Targets, batches_of
 from ..workspace import Workspace
 
-# %% ../../nbs/4_readouts/22_regression.ipynb #80e0c8d2
+# %% ../../nbs/4_readouts/22_regression.ipynb #d1b32217
 class Solved(NamedTuple):
     "A regression on the columns of a design."
 
@@ -43,7 +44,18 @@ class Solved(NamedTuple):
 
 
 def _pcc(targets: Targets, held_out: HeldOut) -> Tensor:
-    return torch.from_numpy(metrics.pcc(targets.values[held_out.rows].numpy(), held_out.predictions.cpu().numpy()))
+    measured, predicted = targets.values[held_out.rows], held_out.predictions.cpu()
+    if len(held_out.rows) == len(targets.train):
+        # The others' mean falls as an image's response rises, which would give r = -1 where nothing is learned.
+        groups = group_numbers(targets.groups_of(held_out.rows), len(measured))
+        sums, counts = (_outside(one, groups) for one in (measured.nan_to_num(), (~measured.isnan()).float()))
+        predicted = predicted - sums / counts.clamp(min=1)
+    return torch.from_numpy(metrics.pcc(measured.numpy(), predicted.numpy()))
+
+
+def _outside(values: Tensor, groups: Tensor) -> Tensor:
+    "For each row, the sum of the rows of other groups."
+    return values.sum(dim=0) - torch.zeros_like(values).index_add_(0, groups, values)[groups]
 
 
 def _by_roi(scores: Tensor, targets: Targets) -> pd.Series:
