@@ -49,9 +49,10 @@ lab: $(VENV)/.dev
 	jupyter lab nbs
 
 # Needs Quarto. Also rewrites README.md from nbs/index.ipynb.
+# With workers, nbdev hands Quarto the pages one by one, and Quarto reads the whole project again for each.
 docs: $(VENV)/.dev
 	rm -rf _proc
-	nbdev-docs
+	nbdev-docs --n-workers 0
 	nbdev-readme
 	perl -pi -e 's{\]\((?=\d_|images/)}{](nbs/}g' README.md
 	python scripts/check_links.py _docs

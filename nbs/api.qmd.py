@@ -1,7 +1,8 @@
 """---
 title: API reference
 description: Every name under `import neural_encoding as ne`
-toc-depth: 3
+toc-depth: 2
+code-overflow: wrap
 ---"""
 
 # `make docs` runs this script, and what it prints is the page.
@@ -34,9 +35,19 @@ def heading_of(function):
     return "\n".join(source.splitlines()[node.lineno - 1 : node.body[0].lineno - 1]).removeprefix("def ").rstrip(":")
 
 
+def setting(name, field):
+    default = "" if field.is_required() else f"={field.get_default(call_default_factory=True)!r}"
+    return f"    {name}{default}," + (f"  # {field.description}" if field.description else "")
+
+
 def signature(name, thing):
     if inspect.isfunction(inspect.unwrap(thing)):
         return heading_of(thing)
+    if (fields := getattr(thing, "__pydantic_fields__", None)) is not None:
+        given = inspect.signature(thing).parameters.values()
+        first = [setting(one.name, fields[one.name]) for one in given if one.kind != one.KEYWORD_ONLY]
+        rest = [setting(one.name, fields[one.name]) for one in given if one.kind == one.KEYWORD_ONLY]
+        return "\n".join([f"{name}(", *first, *["    *,"] * bool(rest), *rest, ")"])
     if inspect.isfunction(thing.__init__) and Path(thing.__init__.__code__.co_filename).is_file():
         return heading_of(thing.__init__).replace("__init__", name, 1)
     if issubclass(thing, Warning):
@@ -47,6 +58,7 @@ def signature(name, thing):
 
 def entry(name, thing, level):
     code = re.sub(r"\(\s*?(\n)?\s*(self|cls)\b,?", "(", signature(name.rpartition(".")[2], thing), count=1)
+    code = code.removesuffix(" -> None")
     print(f"{'#' * level} {name} {{#{name}}}\n\n```python\n{code.replace('( ', '(')}\n```\n")
     print(inspect.getdoc(thing) or "", end="\n\n")
 
@@ -64,15 +76,16 @@ def section_of(name):
     return SECTIONS.get(getattr(ne, name).__module__.split(".")[1], "Other")
 
 
+# Each name has a heading of level 2, since those are what the site's search finds.
 for section in [*SECTIONS.values(), "Other"]:
-    print(f"## {section}\n")
+    print(f"# {section}\n")
     for name in sorted((name for name in ne.__all__ if section_of(name) == section), key=str.lower):
-        entry(f"ne.{name}", thing := getattr(ne, name), 3)
+        entry(f"ne.{name}", thing := getattr(ne, name), 2)
         notebook = re.search(r"File to edit: .*?nbs/(.*\.ipynb)", inspect.getsource(inspect.getmodule(thing)))[1]
         print(f"[Explanation and source]({notebook})\n")
         is_part = section in ("Feature spaces", "Readouts") and thing not in (ne.ImageSpace, ne.Readout)
         for key, function, is_property in members(thing) if inspect.isclass(thing) and not is_part else ():
             if is_property:
-                print(f"#### ne.{name}.{key} {{#ne.{name}.{key}}}\n\n{inspect.getdoc(function)}\n")
+                print(f"### ne.{name}.{key} {{#ne.{name}.{key}}}\n\n{inspect.getdoc(function)}\n")
             else:
-                entry(f"ne.{name}.{key}", function, 4)
+                entry(f"ne.{name}.{key}", function, 3)

@@ -58,9 +58,9 @@ def test_each_command_calls_a_public_function(cli):
 def test_the_reference_has_every_name_and_links_to_its_notebook(capsys):
     runpy.run_path(str(NOTEBOOKS / "api.qmd.py"))
     page = capsys.readouterr().out
-    assert sorted(re.findall(r"^### ne\.(\w+)", page, re.MULTILINE)) == sorted(ne.__all__)
+    assert sorted(re.findall(r"^## ne\.(\w+)", page, re.MULTILINE)) == sorted(ne.__all__)
     assert set(ne.__all__) < set(dir(ne))
-    assert "#### ne.Model.predict" in page
+    assert "### ne.Model.predict" in page and "image_size=" in page.partition("## ne.Network")[2].split("```")[1]
     assert all((NOTEBOOKS / link).exists() for link in re.findall(r"source\]\((.*)\)", page))
 
 
