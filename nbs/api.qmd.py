@@ -7,6 +7,7 @@ code-overflow: wrap
 
 # `make docs` runs this script, and what it prints is the page.
 import ast
+import dataclasses
 import inspect
 import re
 from pathlib import Path
@@ -44,9 +45,9 @@ def signature(name, thing):
     if inspect.isfunction(inspect.unwrap(thing)):
         return heading_of(thing)
     if (fields := getattr(thing, "__pydantic_fields__", None)) is not None:
-        given = inspect.signature(thing).parameters.values()
-        first = [setting(one.name, fields[one.name]) for one in given if one.kind != one.KEYWORD_ONLY]
-        rest = [setting(one.name, fields[one.name]) for one in given if one.kind == one.KEYWORD_ONLY]
+        given = [one for one in dataclasses.fields(thing) if one.init]
+        first = [setting(one.name, fields[one.name]) for one in given if not one.kw_only]
+        rest = [setting(one.name, fields[one.name]) for one in given if one.kw_only]
         return "\n".join([f"{name}(", *first, *["    *,"] * bool(rest), *rest, ")"])
     if inspect.isfunction(thing.__init__) and Path(thing.__init__.__code__.co_filename).is_file():
         return heading_of(thing.__init__).replace("__init__", name, 1)
