@@ -7,6 +7,13 @@ from .actions.timing import analyse_time as analyse_time
 from .analysis.algonauts import score_submission as score_submission
 from .analysis.algonauts import write_submission as write_submission
 from .analysis.comparison import compare as compare
+from .analysis.answer import Answer as Answer
+from .analysis.depths import best_layers as best_layers
+from .analysis.intervals import roi_scores as roi_scores
+from .analysis.profile import voxel_profile as voxel_profile
+from .analysis.identifying import identification as identification
+from .analysis.geometry import rsa as rsa
+from .analysis.partition import partition_variance as partition_variance
 from .analysis.experiments import contrast_images as contrast_images
 from .analysis.experiments import rank_images as rank_images
 from .analysis.exports import export_map as export_map

@@ -231,7 +231,7 @@ def test_the_command(cli, tmp_path):
     one, two, out = tmp_path / "one", tmp_path / "two", tmp_path / "table.csv"
     assert "less that of a" in cli("compare", one, two, "--out", out)
     columns = ["roi", "model", "difference", "low", "high", "p", "q"]
-    pd.testing.assert_frame_equal(pd.read_csv(out)[columns], ne.compare({"a": one, "b": second})[columns])
+    pd.testing.assert_frame_equal(ne.compare({"a": one, "b": second})[columns], pd.read_csv(out)[columns])
     assert all("less that of b" in cli("compare", one, two, "--reference", name) for name in ("b", "two", two))
     assert "less that of one" in cli("compare", one, tmp_path / "again")
     cli("compare", one, two, "--out", out, fails="already exists")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SINGLE_SEED', 'Comparison', 'compare', 'leaders', 'standings']
 
-# %% ../../nbs/5_analysis/53_comparison.ipynb #90e97c10
+# %% ../../nbs/5_analysis/53_comparison.ipynb #e7c7c131
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .answer import Answer
 from .pairing import Scored, UnpairedError, in_common, score
 from .sampling import TESTED_METRICS, Difference, t_interval
 from .scores import Entry, gather, require_name
@@ -150,7 +151,7 @@ class Comparison:
             .assign(q=lambda t: fdr(t.p))
         )
 
-# %% ../../nbs/5_analysis/53_comparison.ipynb #eaf78a32
+# %% ../../nbs/5_analysis/53_comparison.ipynb #b2235238
 def _by_time(entries: list[Entry]) -> Iterator[tuple[float | None, list[Entry]]]:
     "The runs at each time that all have; or as they are, if none has a time axis."
     axes = [{*entry.run.config["times"]} for entry in entries if entry.run.times is not None]
@@ -165,7 +166,7 @@ def _by_time(entries: list[Entry]) -> Iterator[tuple[float | None, list[Entry]]]
         yield time, [replace(entry, run=entry.run.at(time)) for entry in entries]
 
 
-def compare(runs: Any, reference: str | None = None, *, metric: str = "pcc", by_subject: bool = False) -> pd.DataFrame:
+def compare(runs: Any, reference: str | None = None, *, metric: str = "pcc", by_subject: bool = False) -> Answer:
     """A row per ROI and model: its mean score's `difference` from that of `reference`, by default the first model.
 
     `runs` maps each name to a fitted model, a run, a run's folder, or a list of those for its seeds and subjects.
@@ -187,7 +188,7 @@ def compare(runs: Any, reference: str | None = None, *, metric: str = "pcc", by_
     table = pd.concat(tables).sort_index(kind="stable", ignore_index=True).assign(q=lambda rows: fdr(rows.p))
     for note in [*notes, *[SINGLE_SEED] * bool(table.single_seed.any())]:
         warn(note)
-    return table
+    return Answer.of(table, "answers.plot_comparison")
 
 
 SINGLE_SEED = (

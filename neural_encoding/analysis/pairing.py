@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UnpairedError', 'Shared', 'in_common', 'Scored', 'score']
 
-# %% ../../nbs/5_analysis/52_pairing.ipynb #5daedcdc
+# %% ../../nbs/5_analysis/52_pairing.ipynb #587663c0
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -17,6 +17,7 @@ from scipy import sparse
 
 from .sampling import Sample, left_out_scores
 from .scores import Entry, image_names, same_responses
+from .statistics import relative_to_ceiling
 from ..memory import voxel_blocks
 from ..metrics import Floats
 from ..models.run import Run
@@ -66,7 +67,7 @@ def in_common(ours: Sequence[Entry], theirs: Sequence[Entry]) -> Shared:
     notes = [f"{both} are compared without the {n} {what} that only one has" for what, n in lost.items() if n]
     return Shared(stimuli, voxels, keys, notes)
 
-# %% ../../nbs/5_analysis/52_pairing.ipynb #d1be77dd
+# %% ../../nbs/5_analysis/52_pairing.ipynb #133a191b
 def _weights(voxels: pd.DataFrame) -> sparse.csr_array:
     "`(n_voxels, n_rois + 1)`: each row's weight in the mean of each ROI, and in the overall mean."
     (rois, names), rows = pd.factorize(voxels.roi), np.arange(len(voxels))
@@ -83,14 +84,18 @@ def _roi_scores(runs: list[Run], shared: Shared, sample: Sample, metric: str) ->
         found, rows = wanted.merge(columns), image_names(run).get_indexer(pd.Index(shared.stimuli.image))
         for block in voxel_blocks(len(found), len(rows), 2**17):
             cells, its = np.ix_(rows, found.column.to_numpy()[block]), weights[found.place.to_numpy()[block]]
-            scores = left_out_scores(run.responses[cells], run.predictions[cells], sample, metric)
+            scores = left_out_scores(
+                run.responses[cells], run.predictions[cells], sample, metric.removeprefix("relative_")
+            )
+            if metric == "relative_pcc":
+                scores = relative_to_ceiling(scores, run.voxels.noise_ceiling.to_numpy()[cells[1][0]])
             scored = ~np.isnan(scores[0])
             total, count = total + np.where(scored, scores, 0) @ its, count + scored @ its
         wanted = wanted[~wanted.place.isin(found.place)]
     is_whole = weights[wanted.place.to_numpy()].sum(axis=0) == 0
     return total / np.where(is_whole & (count > 0), count, np.nan)
 
-# %% ../../nbs/5_analysis/52_pairing.ipynb #e9a9da6e
+# %% ../../nbs/5_analysis/52_pairing.ipynb #f56adee9
 class Scored(NamedTuple):
     "A model's mean scores on one subject, with a column for each ROI and one over all voxels."
 
@@ -104,7 +109,7 @@ def score(entries: Sequence[Entry], shared: Shared, metric: str, overall: str) -
     "Score a model's runs on one subject where they are `shared` with another's."
     folds = entries[0].run.stimuli.filter(["image", "fold"]).astype({"image": str})
     sample = Sample(shared.stimuli.merge(folds) if "folds" in entries[0].run.config else shared.stimuli)
-    about = sample if metric == "pcc" else Sample(shared.stimuli)  # a wrong mean is part of the other scores
+    about = sample if metric.endswith("pcc") else Sample(shared.stimuli)  # a wrong mean is part of the other scores
     seeds, rois = sorted({entry.seed for entry in entries}), [*shared.voxels.roi.unique(), overall]
     found = np.array([_roi_scores([e.run for e in entries if e.seed == s], shared, about, metric) for s in seeds])
     left_out = pd.DataFrame(np.ma.masked_invalid(found[:, 1:]).mean(axis=0).filled(np.nan), sample.names, rois)

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['paper_layers', 'attribute', 'layer_contributions', 'predict_by_layer', 'layer_curves']
 
-# %% ../../nbs/8_papers/57_layers.ipynb #35097483
+# %% ../../nbs/8_papers/57_layers.ipynb #8cf6c5b8
 from collections.abc import Mapping
-from math import isqrt
 from typing import Any
 
 import numpy as np
@@ -16,19 +15,18 @@ import torch
 from scipy.optimize import nnls
 
 from .. import metrics
+from ..analysis.refits import Refits
 from ..data.dataset import Dataset
 from ..data.images import as_images
-from ..features.cache import cached_features
-from ..hardware import choose_device, choose_dtype
+from ..features.network import Network
 from ..metrics import Floats
+from ..models.model import Model
 from ..nets.backbone import Backbone
-from ..nets.extraction import Extractor, Tap
+from ..nets.extraction import Tap
 from ..nets.layouts import feature_info
 from .fits import Fit
 from ..progress import track
-from ..readouts.linear import Block
-from ..readouts.regression import solve_ridge
-from ..task import Targets
+from ..readouts.regression import LayerRidge
 
 # %% ../../nbs/8_papers/57_layers.ipynb #6619d517
 def paper_layers(backbone: Backbone) -> dict[str, str]:
@@ -57,7 +55,14 @@ def attribute(training: Floats, held_out: Floats, responses: Floats, predictions
             parts[:, voxel] = (terms @ y) / (len(y) * y.std() * terms.sum(axis=0).std()) if weights.any() else 0
     return parts
 
-# %% ../../nbs/8_papers/57_layers.ipynb #b3d8b5f5
+# %% ../../nbs/8_papers/57_layers.ipynb #8455b75d
+class _Built(Network):
+    "The layers of a `Backbone` that is at hand."
+
+    def _made(self, frame: tuple[int, int]) -> Any:
+        return self.backbone
+
+
 def _by_roi(rois: pd.Series, layers: list[str], **columns: Floats) -> pd.DataFrame:
     "The ROI means of some `(n_layers, n_voxels)` arrays, as a long table."
     index = pd.MultiIndex.from_product([layers, rois], names=["layer", "roi"])
@@ -73,18 +78,15 @@ def layer_contributions(
     device: str | None = None,
 ) -> pd.DataFrame:
     "A row per `layer` and `roi`: its mean test `pcc` alone, its `contribution` to the blend's, and that as a `share`."
-    layers, place = layers or paper_layers(backbone), choose_device(device)
-    backbone.require_layers(list(layers.values()))
-    taps = [Tap(layer, max(1, isqrt(max_features // backbone.shapes[layer][2]))) for layer in layers.values()]
-    extractor = Extractor(backbone.to(place), taps, choose_dtype("auto", place))
-    training, responses, held_out, predictions = data.responses[data.train], data.responses[data.test], [], []
-    split = {"train": data.train, "names": data.stimuli.image, "groups": data.stimuli.get("group")}
-    targets = Targets(values=torch.tensor(data.responses), rois=data.voxels.roi.to_numpy(str), **split)
-    for features in track(cached_features(extractor, data.images), "Fitting layers"):
-        solved = solve_ridge((block := Block(features[data.train].float().flatten(1, 2))).x, targets)
-        head = block.head(solved.weights, solved.intercept, torch.arange(len(data.voxels)))
-        held_out.append(solved.held_out.predictions.numpy())
-        predictions.append(head(features[data.test]).cpu().numpy())
+    layers = layers or paper_layers(backbone)
+    network = _Built(backbone, list(layers.values()), image_size=min(backbone.frame))
+    refits = Refits(Model(network, LayerRidge(max_features=max_features), device=device), data)
+    taps, held_out, predictions = {tap.layer: tap for tap in refits.taps}, [], []
+    training, responses = data.responses[data.train], data.responses[data.test]
+    for layer in track(list(layers.values()), "Fitting layers"):
+        run, found = refits.fit([taps[layer]], held_out=True)
+        held_out.append(refits.units(found.predictions.to(refits.units.sd)).cpu().numpy())
+        predictions.append(run.predictions)
     alone = np.array([metrics.pcc(responses, prediction) for prediction in predictions])
     parts = attribute(training, np.array(held_out), responses, np.array(predictions))
     table = _by_roi(data.voxels.roi, list(layers), pcc=alone, contribution=parts)

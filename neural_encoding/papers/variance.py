@@ -5,48 +5,28 @@
 # %% auto #0
 __all__ = ['unique_variance', 'unique_variance_of_fits']
 
-# %% ../../nbs/8_papers/56_variance.ipynb #09ecef93
+# %% ../../nbs/8_papers/56_variance.ipynb #560b755f
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from .. import metrics
+from ..analysis.partition import partition_variance
 from ..data.dataset import Dataset
 from ..metrics import Floats
-from ..nets.linear import channel_gain
 from .fits import Fit
-from ..progress import track
-from ..solvers.estimators import Ridge
 
-# %% ../../nbs/8_papers/56_variance.ipynb #3245b33e
-_SHARES = (1, 0.99, 0.9, 0.5, 0.1, 0.01, 0)
-
-
-def _standardised(features: Floats, data: Dataset) -> Floats:
-    "Features whose variances over the training images are equal, and sum to 1."
-    if np.ndim(features) != 2 or len(features) != len(data.responses):
-        raise ValueError(f"Need a row of features for each of {len(data.responses)} images, got {np.shape(features)}")
-    mean, sd = features[data.train].mean(axis=0), features[data.train].std(axis=0)
-    return (features - mean) * channel_gain(sd) / features.shape[1] ** 0.5
-
-
+# %% ../../nbs/8_papers/56_variance.ipynb #e4dfbbdd
 def unique_variance(first: Floats, second: Floats, data: Dataset) -> pd.DataFrame:
     """Partition each voxel's test variance between two `(n_images, n_features)` feature spaces.
 
     Adds to `voxel` and `roi`: `r2_first`, `r2_second`, `r2_joint`, `unique_first`, `unique_second`, `shared`, and
     `difference`, the first's unique variance less the second's. All are estimates, and can fall below zero.
     """
-    spaces, training = [_standardised(first, data), _standardised(second, data)], data.responses[data.train]
-    errors, scores, groups = [], [], data.stimuli.iloc[data.train].get("group")
-    for share in track(_SHARES, "Weighing two feature spaces"):
-        features = np.hstack([space * weight**0.5 for space, weight in zip(spaces, (share, 1 - share)) if weight])
-        ridge = Ridge(np.logspace(-3, 5, 17)).fit(features[data.train], training, groups)
-        errors.append(metrics.mse(training, ridge.held_out))
-        scores.append(metrics.r2(data.responses[data.test], ridge.predict(features[data.test])))
-    a, b, joint = scores[0], scores[-1], np.choose(np.argmin(errors, axis=0), scores)
-    table = data.voxels[["voxel", "roi"]].assign(r2_first=a, r2_second=b, r2_joint=joint)
-    return table.assign(unique_first=joint - b, unique_second=joint - a, shared=a + b - joint, difference=a - b)
+    parts = partition_variance(data, {"first": first, "second": second}, by_voxel=True)
+    a, b, shared, joint = (rows.r2.to_numpy() for _, rows in parts.groupby("part", sort=False))
+    table = data.voxels[["voxel", "roi"]].assign(r2_first=a + shared, r2_second=b + shared, r2_joint=joint)
+    return table.assign(unique_first=a, unique_second=b, shared=shared, difference=a - b)
 
 # %% ../../nbs/8_papers/56_variance.ipynb #c10
 def unique_variance_of_fits(pairs: Sequence[tuple[Fit, Fit]]) -> pd.DataFrame:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['smaller', 'learning_curve']
 
-# %% ../../nbs/7_interfaces/80_curves.ipynb #7f0acfd9
+# %% ../../nbs/7_interfaces/80_curves.ipynb #d179527d
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -14,18 +14,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..analysis.pairing import in_common, score
-from ..analysis.sampling import t_interval
-from ..analysis.scores import gather
+from ..analysis.answer import Answer
+from ..analysis.intervals import roi_scores
 from ..data.dataset import Dataset
 from ..data.folder import open_dataset
 from ..files import PathLike
 from ..large import copied
 from ..models.registry import fit
-from ..models.run import Run, overall_name
 from ..progress import say
 
-# %% ../../nbs/7_interfaces/80_curves.ipynb #8e765f14
+# %% ../../nbs/7_interfaces/80_curves.ipynb #afd713dc
 def smaller(data: Dataset, n_images: int, repeats: int | None = None) -> Dataset:
     "`data` with only so many training images, and at most so many `repeats` of each."
     units = pd.factorize(data.stimuli.get("group", data.stimuli.image).iloc[data.train])[0]
@@ -47,21 +45,6 @@ def smaller(data: Dataset, n_images: int, repeats: int | None = None) -> Dataset
     )
 
 
-def _by_roi(run: Run) -> pd.DataFrame:
-    "Each ROI's mean `pcc`, with the `low` and `high` ends of its 95% interval over test images."
-    if run.times is not None:
-        parts = [_by_roi(run.at(time)).assign(time=time) for time in run.times]
-        return pd.concat(parts).sort_index(kind="stable", ignore_index=True)
-    entries = gather(run)
-    scored = score(entries, in_common(entries, entries), "pcc", overall_name(run.voxels.roi))
-    means = scored.by_seed.iloc[0, : -1 if run.voxels.roi.nunique() == 1 else None]
-    rows = [
-        (roi, *t_interval(r, [((scored.shifts[roi] ** 2).sum(), scored.degrees_of_freedom)])[:3])
-        for roi, r in means.items()
-    ]
-    return pd.DataFrame(rows, columns=["roi", "pcc", "low", "high"]).assign(simulated=run.simulated)
-
-
 def learning_curve(
     data: Dataset | PathLike,
     model: str = "rf-ridge",
@@ -70,7 +53,7 @@ def learning_curve(
     repeats: Sequence[int] | None = None,  # by default all, and one if images were repeated
     borrow: Any = None,
     **settings: Any,  # as for `fit`
-) -> pd.DataFrame:
+) -> Answer:
     "A row per `roi`, any `time`, `images`, `repeats` and `donors` (or none): the mean test `pcc`, and its interval."
     data = open_dataset(data)
     data = replace(data, images=data.images.digested())
@@ -85,6 +68,7 @@ def learning_curve(
         for donors in [None, borrow] if borrow else [None]:
             say(f"Fitting {size} images x {count} repeats{', with donors' if donors else ''}")
             run = fit(part, model, borrow=donors, **settings).run
-            tables.append(_by_roi(run).assign(images=size, repeats=count, donors=bool(donors)))
+            scores = roi_scores(run, "pcc").rename(columns={"score": "pcc"})
+            tables.append(scores.assign(images=size, repeats=count, donors=bool(donors)))
     columns = ["roi", "time", "images", "repeats", "donors", "pcc", "low", "high", "simulated"]
-    return pd.concat(tables, ignore_index=True).filter(columns)
+    return Answer.of(pd.concat(tables, ignore_index=True).filter(columns), "curves.plot_learning_curve")
