@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['timed', 'time_course', 'cluster_test', 'latencies', 'layers_over_time']
 
-# %% ../../nbs/5_analysis/56_timing.ipynb #47ddf2b5
+# %% ../../nbs/5_analysis/56_timing.ipynb #e8a556b1
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from .answer import Answer
 from .clusters import Cluster, against_chance, against_zero, parts_of_r, roi_means
 from .comparison import SINGLE_SEED
 from .latency import drawn_curves, latencies_of
@@ -22,7 +23,7 @@ from ..metrics import Floats
 from ..models.run import Run, overall_name
 from ..progress import warn
 
-# %% ../../nbs/5_analysis/56_timing.ipynb #a514b897
+# %% ../../nbs/5_analysis/56_timing.ipynb #3adaa830
 def timed(run: Any) -> tuple[Entry, Times]:
     "One run with a time axis, from any of its forms, and its times."
     if len(entries := gather(run)) != 1:
@@ -52,7 +53,7 @@ def _curves(run: Run, n_draws: int, seed: int) -> tuple[list[str], Floats]:
     return rois, drawn_curves(run.responses, run.predictions, weights, sample, n_draws, seed)
 
 
-def time_course(run: Any, *, n_draws: int = 1000, seed: int = 0) -> pd.DataFrame:
+def time_course(run: Any, *, n_draws: int = 1000, seed: int = 0) -> Answer:
     """A row per `roi` and `time`: the mean `pcc`, and `low` and `high` of its 95% interval over test images.
 
     `noise_ceiling` is the fraction of variance that could be explained, and `ceiling_pcc` the r that it allows.
@@ -63,7 +64,8 @@ def time_course(run: Any, *, n_draws: int = 1000, seed: int = 0) -> pd.DataFrame
     columns = {"pcc": curves[0], "low": low, "high": high, "noise_ceiling": roi_means(ceilings, weights).T}
     columns["ceiling_pcc"] = roi_means(np.sqrt(ceilings.clip(0)), weights).T
     table = pd.MultiIndex.from_product([[entry.model], rois, times]).to_frame(False, ["model", "roi", "time"])
-    return table.assign(**{name: values.ravel() for name, values in columns.items()}, simulated=entry.run.simulated)
+    table = table.assign(**{name: values.ravel() for name, values in columns.items()}, simulated=entry.run.simulated)
+    return Answer.of(table, "timing.plot_time_course")
 
 # %% ../../nbs/5_analysis/56_timing.ipynb #fc2d2047
 def _stimuli(run: Run) -> pd.DataFrame:
@@ -105,8 +107,8 @@ def cluster_test(run: Any, reference: Any = None, *, n_permutations: int = 1000,
     table = pd.DataFrame(rows, columns=["model", "reference", "roi", "start", "stop", "mass", "p"])
     return table.assign(simulated=entry.run.simulated)
 
-# %% ../../nbs/5_analysis/56_timing.ipynb #2260bc84
-def latencies(run: Any, *, fraction: float = 0.5, n_draws: int = 1000, seed: int = 0) -> pd.DataFrame:
+# %% ../../nbs/5_analysis/56_timing.ipynb #bf40fea6
+def latencies(run: Any, *, fraction: float = 0.5, n_draws: int = 1000, seed: int = 0) -> Answer:
     """A row per `roi`: the time of its `peak` r, and the `onset`, at which r rises through `fraction` of that.
 
     Each has a 95% interval over test images. They are NaN unless `p`, that of the ROI's best cluster, is 0.05 or less.
@@ -118,7 +120,8 @@ def latencies(run: Any, *, fraction: float = 0.5, n_draws: int = 1000, seed: int
     table = pd.DataFrame([latencies_of(curves[:, place], times, fraction) for place in range(len(rois))], rois)
     p = cluster_test(entry, n_permutations=n_draws, seed=seed).groupby("roi").p.min().reindex(rois, fill_value=1)
     table = table.where(p <= 0.05, axis=0).assign(p=p.astype(float), simulated=entry.run.simulated)
-    return table.rename_axis("roi").reset_index().assign(model=entry.model)[["model", "roi", *table]]
+    table = table.rename_axis("roi").reset_index().assign(model=entry.model)[["model", "roi", *table]]
+    return Answer.of(table, "answers.plot_latencies")
 
 # %% ../../nbs/5_analysis/56_timing.ipynb #a187ce23
 def layers_over_time(run: Any) -> pd.DataFrame:
