@@ -191,7 +191,7 @@ def match_rois(wanted: str | Iterable[str], known: Iterable[str]) -> list[str]:
         raise ValueError(f"There is no ROI called {', '.join(map(repr, missing))}; choose from {', '.join(known)}")
     return list(dict.fromkeys(map(str, matches.values())))
 
-# %% ../../nbs/1_data/13_dataset.ipynb #3113cd29
+# %% ../../nbs/1_data/13_dataset.ipynb #929f5d4c
 @dataclass(eq=False, repr=False)
 class Dataset:
     "The images shown to one subject, and the responses to them."
@@ -229,6 +229,7 @@ class Dataset:
         meta: dict[str, Any] | None = None,
         arrays: dict[str, NDArray[Any]] | None = None,
         copy: bool = True,  # False lets the Dataset keep, and z-score, a float32 `responses` in place
+        find_copies: bool = True,  # False is quicker, where no image will be held out
     ) -> Self:
         "Check the parts against each other, z-score sessions, average repeats and estimate noise ceilings."
         names = stimuli.get("image") if names is None and stimuli is not None else names
@@ -250,7 +251,7 @@ class Dataset:
             stimuli.insert(0, "image", images.short_names)
         images = images.called(stimuli.image)
         meta = {"source": "arrays"} | (meta or {})
-        may_hold_copies = meta["source"] in ("arrays", "folder")
+        may_hold_copies = find_copies and meta["source"] in ("arrays", "folder")
         contents = originals(images).tolist() if may_hold_copies else range(n_images)
         stimuli = _stimulus_table(stimuli, contents).assign(repeats=np.bincount(trials.stimulus))
         is_test = (stimuli.split == "test").to_numpy()

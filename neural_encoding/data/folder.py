@@ -112,7 +112,7 @@ def _files(given: _Files, folder: Path, stem: str) -> list[Path]:
         return list_files(path for path in (folder / stem, folder / "responses.txt") if path.exists())
     return paths
 
-# %% ../../nbs/1_data/17_folder.ipynb #5d37a31a
+# %% ../../nbs/1_data/17_folder.ipynb #807ebd28
 def read_folder(
     folder: PathLike,
     responses: _Files = None,  # files, a folder or a pattern; by default the folder's responses.*
@@ -123,7 +123,7 @@ def read_folder(
     align: str | None = None,  # for a mask on another grid: `space` resamples it, and `index` ignores the headers
     order: str | None = None,  # for flattened volumes: `C` as NumPy flattens them, or `F` as MATLAB does
     subject: int | str = 1,  # only recorded
-    keep_split: bool = True,  # False ignores the column `split`
+    keep_split: bool = True,  # False makes every image a training image, as a donor's are
 ) -> Dataset:
     "The dataset in `folder`. Its images stay in their files."
     folder = Path(folder)
@@ -157,11 +157,12 @@ def read_folder(
             times=recording.times,
             trials=_more_of_trials(folder / "trials.csv", trials, recording.trials),
             captions=[captions.get(name, []) for name in stimuli.image],
-            stimuli=stimuli,
+            stimuli=stimuli if keep_split else stimuli.assign(split="train"),
             voxels=recording.voxels,
             meta=provenance("folder", subject, folder) | recording.meta,
             arrays=recording.arrays,
             copy=False,
+            find_copies=keep_split,
         )
     except ValueError as error:
         raise ValueError(f"In {folder} (trials.csv, {paths[0].name}): {error}") from error
