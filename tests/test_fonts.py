@@ -14,7 +14,7 @@ from PIL import Image
 
 from neural_encoding.papers.plots.layers import plot_contributions
 from neural_encoding.plots import fonts
-from neural_encoding.plots.style import for_browser, label_categories, legend, new_figure, plain, save_figure
+from neural_encoding.plots.style import as_svg, label_categories, legend, new_figure, plain, save_figure
 
 NAMES = ["梭状回面孔区", "しかく野", "시각피질"]
 
@@ -72,7 +72,6 @@ def test_each_letter_has_its_own_shape(cjk_font, plot):
 def test_a_font_newer_than_matplotlibs_list_is_found_and_embedded(cjk_font, monkeypatch, tmp_path):
     skip_unless(shutil.which("pdftotext"), "needs pdftotext")
     monkeypatch.setattr(fontManager, "ttflist", [font for font in fontManager.ttflist if "mpl-data" in font.fname])
-    assert for_browser(labelled(NAMES))[0] == "image/png"
     save_figure(labelled(NAMES), tmp_path / "figure.pdf")
     read = subprocess.run(["pdftotext", tmp_path / "figure.pdf", "-"], capture_output=True, text=True)
     assert all(name in read.stdout for name in NAMES)
@@ -84,9 +83,8 @@ def test_without_a_font_it_says_so_once_and_leaves_the_text_to_the_browser(fresh
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as heard:
         pixels(labelled(NAMES))
         pixels(heatmap(["枕叶", "시각"]))
-        kind, picture = for_browser(labelled(NAMES))
+        picture = as_svg(labelled(NAMES))
     assert ["fonts-noto-cjk" in str(one.message) for one in heard] == [True]
-    assert kind == "image/svg+xml"
     assert all(f">{name}<" in picture.decode() for name in NAMES)
 
 

@@ -247,7 +247,7 @@ def test_a_voxel_in_two_rois_counts_once_in_a_report():
     for run in doubled:
         run.voxels = run.voxels.assign(roi=["V1"] * 2 + ["V2"] * 3).reset_index(drop=True)
     once, twice = (Results(gather(its)) for its in (runs, doubled))
-    pd.testing.assert_frame_equal(once.predicted_voxels(), twice.predicted_voxels())
+    pd.testing.assert_frame_equal(once.predicted_voxels, twice.predicted_voxels)
     for table in (Results.ranked, lambda results: results.leaders, lambda results: results.summary("r2")):
         ours, theirs = (table(its).query("roi == 'all'").drop(columns="q", errors="ignore") for its in (once, twice))
         pd.testing.assert_frame_equal(ours.reset_index(drop=True), theirs.reset_index(drop=True))

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['annotated', 'stars', 'lay_out', 'results_table', 'show_table', 'to_latex', 'export_table']
 
-# %% ../../nbs/5_analysis/58_tables.ipynb #2927a6fc
+# %% ../../nbs/5_analysis/58_tables.ipynb #13a048ba
 import html
+import re
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +100,7 @@ def show_table(table: pd.DataFrame) -> Any:
     formats = {column: lambda value, column=column: html.escape(_as_text(value, column)) for column in table}
     return style.format(formats).format_index(escape="html", axis=1)
 
-# %% ../../nbs/5_analysis/58_tables.ipynb #cc4d9ba6
+# %% ../../nbs/5_analysis/58_tables.ipynb #1966c87f
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {character: f"{{{character}}}" for character in "[]*"}
@@ -125,6 +127,13 @@ def to_latex(table: pd.DataFrame) -> str:
     return "\n".join([r"\begin{table}", r"\centering", caption, *tabular, r"\end{tabular}", r"\end{table}", ""])
 
 
+def _for_spreadsheet(cell: Any) -> Any:
+    "A negative score as a number or, if more follows it, with a true minus sign. Either way it is no formula."
+    if not (isinstance(cell, str) and (score := re.fullmatch(r"-\d+\.\d{3}( ± [\d.]+)?( [*–]+)?", cell))):
+        return cell
+    return f"−{cell[1:]}" if any(score.groups()) else Decimal(cell)
+
+
 def export_table(table: pd.DataFrame, folder: PathLike | None, name: str, overwrite: bool = False) -> Any:
     "Write `name.csv` and `name.tex` into `folder`, unless that is None, and give the table back to be shown."
     if "simulated" in table:
@@ -133,7 +142,8 @@ def export_table(table: pd.DataFrame, folder: PathLike | None, name: str, overwr
         csv, tex = Path(folder, f"{name}.csv"), Path(folder, f"{name}.tex")
         require_free(tex, overwrite)
         note = pd.Series(table.attrs.get("note") or None, table.index[:1], name="note").dropna()
-        write_table(pd.concat([table, note], axis=1) if len(note) else table, csv, overwrite)
+        cells = table.apply(lambda column: column if column.name in ("model", "roi") else column.map(_for_spreadsheet))
+        write_table(pd.concat([cells, note], axis=1) if len(note) else cells, csv, overwrite)
         with atomic_path(tex, overwrite) as partial:
             partial.write_text(to_latex(table), encoding="utf-8")
     return show_table(table)

@@ -49,7 +49,7 @@ def _prepare(read: Callable[[], Dataset], out: Path, stable: str | None, overwri
     selection = f"\nKept up to {data.meta['stable']} stable voxels in each ROI" if stable else ""
     print(f"{data}{selection}\nSaved in {out}")
 
-# %% ../../nbs/7_interfaces/71_data_commands.ipynb #597970f1
+# %% ../../nbs/7_interfaces/71_data_commands.ipynb #6e4ff85b
 @prepare.command()
 def folder(
     source: Annotated[Path, typer.Argument(help="A folder with images/, trials.csv and responses.")],
@@ -71,6 +71,7 @@ def folder(
     ] = None,
     order: Annotated[str | None, typer.Option(help="How volumes were flattened: C (NumPy) or F (MATLAB).")] = None,
     subject: Annotated[str, typer.Option(help="The subject's number or name, for the record.")] = "1",
+    noun: Annotated[str | None, typer.Option(help="What reports call a column of responses, such as neuron.")] = None,
     rois: Rois = None,
     stable: Stable = None,
     overwrite: Overwrite = False,
@@ -83,6 +84,7 @@ def folder(
         data = read_folder(
             source, responses, mask=mask, labels=labels, variable=variable, align=align, order=order, subject=name
         )
+        data.meta |= {"noun": noun} if noun else {}
         return data.select_rois(rois) if rois else data
 
     _prepare(read, out, stable, overwrite)

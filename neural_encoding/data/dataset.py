@@ -360,7 +360,8 @@ class Dataset:
     def digest(self) -> str:
         "Changes with anything that a fit, its scores or its run folder depend on."
         texts = [table.to_csv(lineterminator="\n") for table in (self.stimuli, self.voxels, self.trials)]
-        texts.append(json.dumps([self.captions, self.meta | {"name": None}, sorted(self.arrays)], sort_keys=True))
+        meta = {key: value for key, value in self.meta.items() if key != "noun"} | {"name": None}
+        texts.append(json.dumps([self.captions, meta, sorted(self.arrays)], sort_keys=True))
         arrays = [self.responses, *(self.arrays[name] for name in sorted(self.arrays))]
         arrays += [array for array in (self.times, self.ceilings) if array is not None]
         return digest(self.images.digest(), *texts, *(np.ascontiguousarray(array).data for array in arrays))

@@ -216,7 +216,9 @@ class Model(Fitted):
         if earlier := len(parts) == 1 and getattr(parts[0], "earlier", None):
             config = config | {"settings": config["settings"] | earlier.settings}
         facts = _facts(spaces, readout) | {"artefacts": artefacts, "device": str(self.device)}
-        self.run = run_of(config | {"facts": facts}, data, in_time(predictions, data.times), history)
+        used = {name: {"kind": space.kind} | space.facts for name, space in spaces.by_name.items()}
+        config = config | {"facts": facts, "used": {"features": used, "readout": readout.kind}}
+        self.run = run_of(config, data, in_time(predictions, data.times), history)
         spaces.close()
 
     def _read(self, path: PathLike, given: Mapping[str, Any]) -> Self:

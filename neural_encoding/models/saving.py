@@ -32,7 +32,7 @@ from .run_folder import RunFolder, read_json, read_weights
 from ..parts import Part, part_of
 from ..solvers.training import History
 
-# %% ../../nbs/4_models/48_saving.ipynb #58bcf43f
+# %% ../../nbs/4_models/48_saving.ipynb #7dccb029
 def caption_models(spaces: Iterable[Any], data: Dataset) -> list[str]:
     "The models that wrote any caption that `spaces` learn from or read, by way of an earlier run too."
     found = set()
@@ -60,6 +60,7 @@ def describe_fit(
         "settings": settings,
         "sources": sources,
         "data": data.meta,
+        "split": {"train": len(data.train), "test": len(data.test)},
         **({} if data.times is None else {"times": data.times.tolist()}),
         **({"captions_model_labelled_by": models} if models else {}),
         "fingerprint": digest(name, json.dumps([settings, sources], sort_keys=True), data.digest()),

@@ -53,7 +53,7 @@ def plot_attention(
             ax.set_axis_off()
     return figure
 
-# %% ../../nbs/6_plots/61_fields.ipynb #d449d74b
+# %% ../../nbs/6_plots/61_fields.ipynb #f95b19c0
 def plot_recovery(voxels: pd.DataFrame, fields: NDArray[np.floating], centres: NDArray[np.floating]) -> Figure:
     "Six simulated `voxels`' true and recovered `fields`, and all their true and recovered `(x, y)` `centres`."
     figure = new_figure(11, 3.3, "Receptive fields", simulated=True)
@@ -62,15 +62,18 @@ def plot_recovery(voxels: pd.DataFrame, fields: NDArray[np.floating], centres: N
     left, right, bottom, top = extent = extent_of(fields.shape[1:])
     x, y = np.meshgrid(np.linspace(left, right, 56), np.linspace(top, bottom, 56))
     axes = examples.subplots(2, len(chosen), subplot_kw={"xticks": [], "yticks": []})
+    least = min(0, (fields[chosen].min(axis=(1, 2)) / abs(fields[chosen]).max(axis=(1, 2)).clip(1e-30)).min())
     for column, row in zip(axes.T, chosen):
         voxel = voxels.iloc[row]
         planted = np.exp(-((x - voxel.true_x) ** 2 + (y - voxel.true_y) ** 2) / (2 * voxel.true_size**2))
-        for ax, field in zip(column, [planted, fields[row]]):
-            ax.imshow(field, extent=extent, cmap="cividis")
-            ax.plot(voxel.true_x, voxel.true_y, "+", color=COLOURS[1], markersize=10, markeredgewidth=2)
+        for ax, field, centre in zip(column, [planted, fields[row]], [(voxel.true_x, voxel.true_y), centres[row]]):
+            shown = ax.imshow(field / max(abs(field).max(), 1e-30), extent=extent, cmap="cividis", vmin=least, vmax=1)
+            ax.plot(*centre, "+", color=COLOURS[1], markersize=10, markeredgewidth=2)
         column[0].set_title(f"{plain(voxel.roi)}\nvoxel {voxel.voxel}", size=8)
     axes[0, 0].set_ylabel("true")
     axes[1, 0].set_ylabel("recovered")
+    examples.colorbar(shown, ax=axes, shrink=0.7, label="weight / peak weight")
+    examples.supxlabel("+ marks the centre of the field that it is on", size=9)
     ax = summary.subplots()
     ax.axline((0, 0), slope=1, color="0.7", linewidth=1)
     for axis, found, colour, marker in zip("xy", centres.T, COLOURS, "o^"):

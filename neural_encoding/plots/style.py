@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['COLOURS', 'LABELS', 'ShownFigure', 'plain', 'new_figure', 'palette', 'label_categories', 'legend', 'save_figure',
-           'for_browser', 'export_figure']
+           'as_svg', 'export_figure']
 
-# %% ../../nbs/6_plots/60_style.ipynb #10b4ff73
+# %% ../../nbs/6_plots/60_style.ipynb #9224d61b
 import re
 import unicodedata
 import warnings
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib import rc_context
+from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -87,7 +88,7 @@ def legend(figure: Figure, ax: Axes) -> None:
     named = [artist for artist in drawn if not re.match("_(child|container|nolegend)|$", str(artist.get_label() or ""))]
     figure.legend(named, [str(one.get_label()) for one in named], loc="outside right center", frameon=False, fontsize=9)
 
-# %% ../../nbs/6_plots/60_style.ipynb #db5edd29
+# %% ../../nbs/6_plots/60_style.ipynb #012533fb
 def save_figure(figure: Figure, path: PathLike, overwrite: bool = False) -> None:
     "Write `figure` in the format that the suffix of `path` names."
     embedding = 42 if is_all_truetype(figure) else 3
@@ -95,12 +96,17 @@ def save_figure(figure: Figure, path: PathLike, overwrite: bool = False) -> None
         figure.savefig(partial, format=Path(path).suffix[1:], dpi=150)
 
 
-def for_browser(figure: Figure) -> tuple[str, bytes]:
-    "A media type and a picture: PNG, or SVG if a letter is in no font here, since the reader's browser may have one."
-    kind = "svg+xml" if add_fallbacks(figure) else "png"
-    with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(picture := BytesIO(), format=kind.removesuffix("+xml"), dpi=160)
-    return f"image/{kind}", picture.getvalue()
+def as_svg(figure: Figure) -> bytes:
+    "`figure` for a browser, whose fonts draw its text. If it passes 1 MB, its points and lines become pixels."
+    marks = [mark for ax in figure.axes for mark in (*ax.collections, *ax.lines) if not mark.get_rasterized()]
+    for as_pixels in (False, True):
+        setp(marks, rasterized=as_pixels)
+        with rc_context({"svg.fonttype": "none"}):
+            figure.savefig(picture := BytesIO(), format="svg", dpi=160, metadata={"Date": None})
+        if picture.tell() < 1e6:
+            break
+    setp(marks, rasterized=False)
+    return picture.getvalue()
 
 
 def export_figure(figure: Figure, folder: PathLike | None, name: str, overwrite: bool = False) -> Figure:

@@ -5,17 +5,22 @@
 # %% auto #0
 __all__ = ['Results']
 
-# %% ../../nbs/7_interfaces/86_report_results.ipynb #039fb289
+# %% ../../nbs/7_interfaces/86_report_results.ipynb #ebc6915b
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..analysis.best_times import at_best_times
 from ..analysis.comparison import Comparison, leaders, standings
+from ..analysis.pairing import in_common, score
+from ..analysis.sampling import t_interval
 from ..analysis.scores import METRICS, Entry, roi_means, significance, summarise, tidy_scores
+from ..data.nouns import nouns_of
 from ..models.run import overall_name
 
-# %% ../../nbs/7_interfaces/86_report_results.ipynb #08f9e675
+# %% ../../nbs/7_interfaces/86_report_results.ipynb #f17b2157
 class Results:
     "Tables of some named runs. Models are compared with `reference`, by default the first."
 
@@ -28,9 +33,19 @@ class Results:
         if self.reference not in self.models:
             raise ValueError(f"No run is called {reference!r}; choose a reference from {', '.join(self.models)}")
         self.comparison = Comparison(entries)
+        self.noun, self.nouns = nouns_of(*(entry.run.config["data"] for entry in entries))
+        rois = list(self.scores.roi.unique())
+        self.overall = overall_name(rois) if len(rois) > 1 else rois[0]
+        self.rois = list(dict.fromkeys([*rois, self.overall]))
+        self._summaries: dict[tuple[str, str | None], pd.DataFrame] = {}
 
     def summary(self, metric: str = "pcc", subject: str | None = None) -> pd.DataFrame:
         "`summarise` for all subjects or one, without the overall mean of a model that lacks some ROIs."
+        if (metric, subject) not in self._summaries:
+            self._summaries[metric, subject] = self._summarise(metric, subject)
+        return self._summaries[metric, subject].copy()
+
+    def _summarise(self, metric: str, subject: str | None) -> pd.DataFrame:
         scores = self.scores if subject is None else self.scores[self.scores.subject == subject]
         covered = scores.groupby(["subject", "model", "seed"]).roi.transform("nunique")
         partial = scores.model[covered < scores.groupby("subject").roi.transform("nunique")]
@@ -46,6 +61,26 @@ class Results:
         summary = self.summary(subject=subject)
         leads = self.leaders if subject is None else leaders(self.comparison, summary[summary.complete], subject)
         return summary.assign(standing=standings(summary, leads))
+
+    @cached_property
+    def estimates(self) -> pd.DataFrame:
+        "`ranked`, with the 95% interval of each mean, `low` to `high`, over test images and subjects or else seeds."
+        table, name = self.ranked(), overall_name(self.scores.roi.unique())
+        scored = {
+            model: [score(its, in_common(its, its), "pcc", name) for its in fits.values() if len(its[0].run.stimuli)]
+            for model, fits in self.comparison.fits.items()
+        }
+
+        def interval(row: Any) -> tuple[float, float]:
+            each = [one for one in scored[row.model] if row.roi in one.by_seed and one.by_seed[row.roi].count()]
+            if not each:
+                return np.nan, np.nan
+            shifts = pd.concat(one.shifts[row.roi] for one in each).groupby(level=0).sum() / len(each)
+            sources = [((shifts**2).sum(), min(one.degrees_of_freedom for one in each))]
+            sources += [(row.sd**2 / row.n, row.n - 1)] if row.n > 1 else []
+            return t_interval(row.mean, sources)[1:3]
+
+        return table.join(pd.DataFrame(map(interval, table.itertuples()), table.index, ["low", "high"]).clip(-1, 1))
 
     @cached_property
     def leaders(self) -> pd.DataFrame:
@@ -68,6 +103,7 @@ class Results:
         lowest = self.scores.groupby(["subject", "model"]).seed.min()
         return [entry for entry in self.entries if entry.seed == lowest[entry.subject, entry.model]]
 
+    @cached_property
     def predicted_voxels(self) -> pd.DataFrame:
         "For each `subject` and `model`, how many of its `voxels` are `predicted` at a false discovery rate of 5%."
         tests = pd.concat(significance(e.run).assign(subject=e.subject, model=e.model) for e in self.first_seeds)

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['score_table', 'scores_section', 'time_section', 'ceiling_section', 'comparisons_section', 'published_section',
-           'voxels_section', 'maps_section', 'training_section', 'settings_section']
+           'spread_section', 'maps_section', 'training_section', 'settings_section']
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #563ec494
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #cda81eb2
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -20,15 +20,17 @@ from ..analysis.statistics import format_difference, format_p
 from ..analysis.timing import cluster_test, time_course
 from ..papers.published import PROTOCOL_DIFFERENCES, beside_published, is_nsd
 from ..plots.maps import plot_map, why_no_map
-from ..plots.scores import plot_differences, plot_history, plot_scores, plot_voxel_scores, wide
+from ..plots.scores import wide
 from ..plots.style import LABELS
 from ..plots.timing import plot_time_course
+from .charts import difference_points, score_bars, spread_boxes, training_curves
 from .collection import settings_of
-from .page import Block, Folded, Picture, Table
+from .page import Block, Chart, Folded, Picture, Table
 from .results import Results
+from .words import spaces_used, split_of, training_images
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #8cb7e527
-_MOST_PICTURES, _MOST_BARS = 12, 160
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #358b7ad8
+_MOST_PICTURES, _MOST_MAP_BYTES = 12, 4e6
 
 
 def _number(value: float, form: str = ".3f") -> str:
@@ -40,17 +42,22 @@ def _label(simulated: bool) -> str:
 
 
 def _grid(table: pd.DataFrame, rows: str, columns: str, text: str) -> pd.DataFrame:
-    return wide(table, rows, columns, text).fillna("–").reset_index(names="", allow_duplicates=True)
+    return wide(table, rows, columns, text).fillna("–").reset_index(names=rows, allow_duplicates=True)
 
 
-def score_table(summary: pd.DataFrame) -> Table:
+def score_table(summary: pd.DataFrame, nouns: str) -> Table:
     "A table from `summarise` as models by ROIs, with any `standing` in bold."
     metric, varies, most = summary.metric.iloc[0], summary.varies.iloc[0], summary.n.max()
     text = summary["mean"].map(_number) + summary.sd.map(lambda sd: "" if pd.isna(sd) else f" ± {sd:.3f}")
     text += [f" (n = {n})" if 0 < n < most else "" for n in summary.n]
-    caption = f"{LABELS[metric]}, mean over voxels"
+    caption = f"{LABELS[metric]}, mean over {nouns}"
     if most > 1:
-        caption += f" ± s.d. across {most} {varies}" + (", after averaging seeds" if varies == "subjects" else "")
+        caption += f" ± s.d. across {most} {varies}"
+    if "low" in summary and summary.low.notna().any():
+        text += (" [" + summary.low.map(_number) + ",\N{NO-BREAK SPACE}" + summary.high.map(_number) + "]").where(
+            summary.low.notna(), ""
+        )
+        caption += ", and its 95% interval"
     if not summary.complete.all():
         text += np.where(summary.complete, "", " †")
         caption += ". † Not scored on every subject or test set, so is neither drawn nor ranked"
@@ -60,26 +67,26 @@ def score_table(summary: pd.DataFrame) -> Table:
         marked = wide(summary.assign(bold=standing != ""), "model", "roi", "bold").eq(True)
         caption += ". The best is bold, with those that the test cannot tell from it"
     caption += "." + _label(summary.simulated.any())
-    return Table(_grid(summary.assign(text=text), "model", "roi", "text"), caption, marked=marked)
+    return Table(_grid(summary.assign(text=text), "model", "roi", "text"), caption, 1, marked, summary, by_roi=True)
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #82f06f66
-def _bars(summary: pd.DataFrame, title: str) -> list[Block]:
-    drawn = summary[summary.complete].dropna(subset="mean")
-    if not 1 < len(drawn) <= _MOST_BARS:
-        return [score_table(summary)]
-    return [Picture.of(plot_scores(drawn, title), f"{title} as bars, by ROI and model"), score_table(summary)]
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #5a6cfba1
+def _bars(results: Results, summary: pd.DataFrame, title: str, spread: str) -> list[Block]:
+    "The complete means of `summary`, with lines from `low` to `high`, which `spread` names."
+    if not len(drawn := summary[summary.complete].dropna(subset="mean")):
+        return []
+    axis = f"{LABELS[summary.metric.iloc[0]]}, mean over {results.nouns}" + f", with {spread}" * bool(drawn.low.count())
+    return [Chart(score_bars(drawn, results.models, title, axis), f"{axis}.{_label(summary.simulated.any())}")]
 
 
 def scores_section(results: Results) -> list[Block]:
     "Mean scores by ROI, then other metrics and single datasets."
+    estimates, nouns = results.estimates, results.nouns
+    spread = "95% interval over test images" + f" and {estimates.varies.iloc[0]}" * bool(estimates.n.max() > 1)
     blocks: list[Block] = ["How closely predictions follow the responses to images that no fit has seen."]
-    blocks += _bars(results.ranked(), "Test scores")
-    blocks.append(Folded("R² and MSE", [score_table(results.summary(name)) for name in ("r2", "mse", "unit_mse")]))
-    if len(results.subjects) > 1:
-        each = [
-            Folded(name, [score_table(results.ranked(name))], len(results.subjects) < 3) for name in results.subjects
-        ]
-        blocks += each
+    blocks += [*_bars(results, estimates, "Test scores", spread), score_table(estimates, nouns)]
+    blocks += [Folded("R² and MSE", [score_table(results.summary(name), nouns) for name in ("r2", "mse", "unit_mse")])]
+    if len(names := results.subjects) > 1:
+        blocks += [Folded(name, [score_table(results.ranked(name), nouns)], len(names) < 3) for name in names]
     return blocks
 
 
@@ -104,9 +111,11 @@ def time_section(results: Results) -> list[Block]:
         return []
     summary = summarise(tidy_scores(results.timed))
     names = summary.model + ", " + summary.roi
-    cells = summary.assign(name=names, when=summary.time.map("{:g} s".format), text=summary["mean"].map(_number))
-    caption = "Mean r over voxels, at each time." + _label(summary.simulated.any())
-    table = Folded("Scores at each time", [Table(_grid(cells, "when", "name", "text"), caption)], len(cells) <= 60)
+    cells = summary.assign(name=names, time=summary.time.map("{:g} s".format), text=summary["mean"].map(_number))
+    caption = f"Mean r over {results.nouns}, at each time." + _label(summary.simulated.any())
+    table = Folded(
+        "Scores at each time", [Table(_grid(cells, "time", "name", "text"), caption, numbers=summary)], len(cells) <= 60
+    )
     return [*_time_courses(results.timed), table]
 
 
@@ -114,18 +123,21 @@ def ceiling_section(results: Results) -> list[Block]:
     "Scores as fractions of what the noise allows."
     if results.scores.noise_ceiling.isna().all():
         return ["There is no noise ceiling: it takes single trials of repeated images, and these data have none."]
+    relative = results.summary("relative_pcc")
+    spread = f"s.d. across {relative.varies.iloc[0]}"
     return [
-        "Noise keeps even a perfect model below r = 1. Here each voxel's r is divided by the best r that its noise "
-        "allows, so 1 is perfect. Voxels with no ceiling, or one under 5% of variance, are left out.",
-        *_bars(results.summary("relative_pcc"), "Against the noise ceiling"),
-        Folded("The ceilings", [score_table(results.summary("noise_ceiling"))]),
+        "Noise keeps even a perfect model below r = 1. Here each r is divided by the best r that the noise "
+        f"allows, so 1 is perfect. The {results.nouns} with no ceiling, or one under 5% of variance, are left out.",
+        *_bars(results, relative.eval("low = mean - sd").eval("high = mean + sd"), "Against the noise ceiling", spread),
+        score_table(relative, results.nouns),
+        Folded("The ceilings", [score_table(results.summary("noise_ceiling"), results.nouns)]),
     ]
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #e9e6468c
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #d2ea1ce7
 _EXPLANATIONS = {
     "Over test images": "Would the difference hold for new images? The error comes from leaving out each test image, "
     "or group of them, and from the spread over seeds if there are several.",
-    "Across subjects": "Would the difference hold in a new subject, on new images? Seeds are averaged first. With "
+    "Across subjects": "Would the difference hold in a new subject, on new images? Any seeds are averaged first. With "
     "two or three subjects, only a very consistent difference can show.",
     "In each subject": "Would the difference hold for new images in this subject? Several seeds add their spread.",
 }
@@ -134,7 +146,7 @@ _EXPLANATIONS = {
 def _estimates(comparison: pd.DataFrame) -> dict[str, pd.Series]:
     interval = comparison.low.map(format_difference) + " to " + comparison.high.map(format_difference)
     values = {
-        "difference in r": comparison.difference.map(format_difference),
+        "gain in r": comparison.difference.map(format_difference),
         "95% interval": interval.where(comparison.low.notna(), "–"),
     }
     return values | {name: comparison[name].map(format_p) for name in ("p", "q")}
@@ -142,9 +154,10 @@ def _estimates(comparison: pd.DataFrame) -> dict[str, pd.Series]:
 
 def _comparison_table(comparison: pd.DataFrame) -> Table:
     names = comparison.filter(["subject", "model", "roi"]).rename(columns={"roi": "ROI"})
-    caption = f"Each model's r less that of {comparison.reference.iloc[0]}. q is p corrected for false discoveries."
+    caption = f"Each model's gain in r over {comparison.reference.iloc[0]}: above 0, it predicts better."
     cells = names.assign(**_estimates(comparison), n=comparison.n.apply(_number, form=".0f"))
-    return Table(cells, f"{caption} n counts the samples.{_label(comparison.simulated.any())}", names.shape[1])
+    caption += " q is p corrected for false discoveries, and n counts the samples."
+    return Table(cells, caption + _label(comparison.simulated.any()), names.shape[1], numbers=comparison)
 
 
 def _top_two(leads: pd.DataFrame) -> Table:
@@ -153,9 +166,10 @@ def _top_two(leads: pd.DataFrame) -> Table:
     names = pd.DataFrame({"ROI": leads.roi, "highest r": leads.reference, "next": leads.model})
     cells = names.assign(**_estimates(leads), verdict=np.where(leads.tied, "tie", "ahead"))
     caption = "The lead of each ROI's highest mean over the next. q allows for every pair of models."
-    return Table(cells, caption + _label(leads.simulated.any()), 3)
+    numbers = names.join(leads[["difference", "low", "high", "p", "q", "tied", "simulated"]])
+    return Table(cells, caption + _label(leads.simulated.any()), 3, numbers=numbers)
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #e0b0ebf7
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #85c50fcd
 def comparisons_section(results: Results) -> list[Block]:
     "The top two of each ROI, then every other model against the reference."
     blocks: list[Block] = []
@@ -163,17 +177,17 @@ def comparisons_section(results: Results) -> list[Block]:
         rois = results.summary().roi.drop_duplicates().to_frame()
         blocks.append(Folded("The top two", [_top_two(rois.merge(results.leaders))], is_open=True))
     for heading, comparison in results.comparisons.items():
-        parts: list[Block] = [_EXPLANATIONS[heading], _comparison_table(comparison)]
-        if len(comparison) <= 60:
-            figure = plot_differences(comparison, heading, results.models)
-            parts.insert(1, Picture.of(figure, f"Differences in r, {heading.lower()}"))
+        drawn = comparison.dropna(subset="difference").reset_index(drop=True)
+        chart = Chart(difference_points(drawn, results.models, heading), _EXPLANATIONS[heading])
+        parts: list[Block] = [chart, _comparison_table(comparison)]
         blocks.append(Folded(heading, parts, heading != "In each subject" or len(results.subjects) < 3))
     notes = [*results.comparison.refusals, *results.comparison.notes]
+    notes = [note.replace(" voxels that ", f" {results.nouns} that ") for note in notes]
     if any(table.single_seed.any() for table in [results.leaders, *results.comparisons.values()]):
         blocks.insert(0, f"{SINGLE_SEED}.")
     return blocks + ([Folded("Left out", [f"{note}." for note in notes], is_open=not blocks)] if notes else [])
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #c10
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #55c818f6
 def published_section(results: Results) -> list[Block]:
     "Our means beside Table 2 of Yin et al., if every run is on NSD."
     if not all(is_nsd(entry.run) for entry in results.entries) or (both := beside_published(results.scores)).empty:
@@ -181,49 +195,73 @@ def published_section(results: Results) -> list[Block]:
     both["text"] = both.ours.map(_number) + " (" + both.published.map(_number) + ")"
     caption = "{}: ours, and in brackets Table 2 of Yin et al. (2025), who averaged subjects 1, 2, 5 and 7."
     tables = [
-        Table(_grid(part, "model", "roi", "text"), caption.format(LABELS[metric]))
+        Table(
+            _grid(part, "model", "roi", "text"),
+            caption.format(LABELS[metric]),
+            1,
+            None,
+            part.drop(columns="text"),
+            True,
+        )
         for metric, part in both.groupby("metric")
     ]
     return [*tables, Folded("How the protocols differ", PROTOCOL_DIFFERENCES, is_open=True)]
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #5d15cca0
-def voxels_section(results: Results) -> list[Block]:
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #3d03818c
+def spread_section(results: Results) -> list[Block]:
     "The spread of r over voxels, and how many beat chance."
-    voxels, sizes = average(results.scores, ["subject", "model", "roi", "voxel"]), results.scores.n_images.unique()
+    voxels, label = (
+        average(results.scores, ["subject", "model", "roi", "voxel"]),
+        _label(results.scores.simulated.any()),
+    )
     blocks: list[Block] = []
     voxels = voxels.merge(results.summary().query("complete")[["model", "roi"]])
-    if voxels.pcc.notna().any() and voxels.roi.nunique() * voxels.model.nunique() <= _MOST_BARS:
+    has_seeds = results.scores.seed.nunique() > 1
+    if voxels.pcc.notna().any():
         chances = np.unique([chance_of(entry.run) for entry in results.first_seeds])
         chance = chances[0] if len(chances) == 1 and chances[0] > 0 else None
-        line = f" Chance passes the dashed line at p = 0.001, with {sizes[0]} test images." if chance else ""
-        blocks.append(f"Each voxel's r, averaged over seeds.{line}")
-        blocks.append(Picture.of(plot_voxel_scores(voxels, chance), "Box plots of r over voxels, by ROI and model"))
-    counts = results.predicted_voxels()
-    counts["text"] = counts.predicted.astype(str) + " of " + counts.voxels.astype(str)
-    caption = "Voxels predicted above chance by the first seed (permutation test, 5% false discoveries in each fit)."
-    return [*blocks, Table(_grid(counts, "model", "subject", "text"), caption + _label(results.scores.simulated.any()))]
+        caption = f"Each {results.noun}'s r{', averaged over seeds' * has_seeds}.{label}"
+        blocks.append(Chart(spread_boxes(voxels, results.models, results.nouns, chance), caption))
+    counts = results.predicted_voxels
+    cells = _grid(
+        counts.assign(text=counts.predicted.astype(str) + " of " + counts.voxels.astype(str)),
+        "model",
+        "subject",
+        "text",
+    )
+    caption = f"The {results.nouns} predicted above chance{' by the first seed' * has_seeds}"
+    caption += f" (permutation test, 5% false discoveries in each fit).{label}"
+    return [*blocks, Table(cells, caption, numbers=counts.rename(columns={"voxels": results.nouns}))]
 
 
 def maps_section(results: Results) -> list[Block]:
     "Each subject's r on the cortex, or why not."
     pictures: list[Block] = []
     reasons: dict[str, list[str]] = {}
+    size = 0
     for subject in results.subjects:
         runs = [entry.run for entry in results.first_seeds if entry.subject == subject]
         voxels = pd.concat(run.voxels for run in runs).drop_duplicates(["voxel", "roi"], ignore_index=True)
         place = voxels, runs[0].config["data"], runs[0].arrays
-        reason = why_no_map(*place) or (f"Only {_MOST_PICTURES} are drawn." if len(pictures) == _MOST_PICTURES else "")
-        if reason:
+        is_full = len(pictures) == _MOST_PICTURES or size > _MOST_MAP_BYTES
+        reason = (why_no_map(*place) or "").replace("the voxels", f"the {results.nouns}")
+        if reason := reason or "No map, to keep the page small." * is_full:
             reasons.setdefault(reason, []).append(subject)
             continue
         means = results.scores[results.scores.subject == subject].groupby(["model", "voxel"], sort=False).pcc.mean()
         panels = {model: voxels.voxel.map(means[model]) for model in means.index.unique("model")[:6]}
         picture = Picture.of(plot_map(panels, *place, subject, label=LABELS["pcc"]), f"A map of r for {subject}")
         pictures.append(Folded(subject, [picture], is_open=not pictures))
-    intro = ["Each voxel's r, averaged over seeds, for the first six models at most."] if pictures else []
+        size += len(picture.address)
+    seeds = ", averaged over seeds" * (results.scores.seed.nunique() > 1)
+    intro = (
+        [f"Each {results.noun}'s r{seeds}{', for the first six models' * (len(results.models) > 6)}."]
+        if pictures
+        else []
+    )
     return [*intro, *pictures, *(f"{', '.join(subjects)}: {reason}" for reason, subjects in reasons.items())]
 
-# %% ../../nbs/7_interfaces/88_report_sections.ipynb #95956598
+# %% ../../nbs/7_interfaces/88_report_sections.ipynb #8abf6c11
 def _rois(entry: Entry) -> str:
     rois = list(entry.run.voxels.roi.unique())
     return ", ".join(rois) if len(rois) <= 3 else f"{len(rois)} ROIs"
@@ -240,8 +278,8 @@ def training_section(results: Results) -> list[Block]:
         name = f"{entry.model} on {entry.subject}, {_rois(entry)}, seed {entry.seed}"
         if "fold" in history:
             name, history = f"{name}, fold 1", history[history.fold == 1]
-        picture = Picture.of(plot_history(history, "Training", entry.run.simulated), f"Training curves of {name}")
-        blocks.append(Folded(name, [picture], is_open=len(blocks) < 2))
+        curves = training_curves(history, f"Training {entry.model}", entry.run.simulated)
+        blocks.append(Folded(name, [Chart(curves, f"Training curves of {name}.")], is_open=len(blocks) < 2))
     intro = (
         f"The first fit of each trained model to each dataset, {_MOST_PICTURES} at most. Each run has a history.csv."
     )
@@ -249,8 +287,10 @@ def training_section(results: Results) -> list[Block]:
 
 
 def _text(value: object) -> str:
-    text = value if isinstance(value, str) else "not set" if value is None else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 200 else f"{text[:200]}…"
+    if isinstance(value, list) and value and all(isinstance(one, str) for one in value):
+        value = ", ".join(value)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 400 else f"{text[:400]}…"
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -264,8 +304,12 @@ def settings_section(results: Results) -> list[Block]:
     for entry in results.entries:
         versions = {f"{name} version": number for name, number in entry.run.config.get("versions", {}).items()}
         values = {"model": entry.run.config["model"]} | settings_of(entry.run) | versions
+        spaces = spaces_used(entry.run)
+        used = {"spaces": list(spaces), "space": spaces} if len(spaces) > 1 else next(iter(spaces.values()))
+        values |= {"readout": entry.run.config.get("used", {}).get("readout")} | used
         for key, value in _flat(values):
-            chosen.setdefault(entry.model, {}).setdefault(key, {})[_text(value)] = None
+            if value is not None:  # left to the fit, whose choice is among those `used`
+                chosen.setdefault(entry.model, {}).setdefault(key, {})[_text(value)] = None
     columns = {model: {key: " or ".join(texts) for key, texts in values.items()} for model, values in chosen.items()}
     settings = (
         pd.DataFrame(columns).fillna("–").sort_index(key=lambda keys: keys.str.endswith(" version"), kind="stable")
@@ -276,15 +320,20 @@ def settings_section(results: Results) -> list[Block]:
             "model": entry.model,
             "ROIs": _rois(entry),
             "seed": entry.seed,
-            "voxels": entry.run.voxels.voxel.nunique(),
+            results.nouns: entry.run.voxels.voxel.nunique(),
+            "training images": training_images(entry.run),
             "test images": len(entry.run.stimuli),
-            "epochs": "–" if entry.run.history is None else len(entry.run.history),
-            "mean r": _number(entry.run.scores.drop_duplicates("voxel").pcc.mean()),
+            "split": split_of(entry.run),
+            "epochs": None if entry.run.history is None else len(entry.run.history),
+            "mean r": entry.run.scores.drop_duplicates("voxel").pcc.mean(),
         }
         for entry in results.entries
     ]
-    cells = settings.reset_index(names="", allow_duplicates=True)
+    cells, numbers = settings.reset_index(names="setting", allow_duplicates=True), pd.DataFrame(fits)
+    forms = {"training images": ",.0f", "epochs": ".0f", "mean r": ".3f"}
+    rows = numbers.assign(**{name: numbers[name].apply(_number, form=form) for name, form in forms.items()})
+    caption = "A dash: none, or not recorded." + _label(results.scores.simulated.any())
     return [
-        Folded("Settings", [Table(cells, "A dash: the model has no such setting.", cells.shape[1])]),
-        Folded("Every fit", [Table(pd.DataFrame(fits), _label(results.scores.simulated.any()), 3)]),
+        Folded("Every fit", [Table(rows, caption, 3, numbers=numbers)], is_open=len(rows) <= 12),
+        Folded("Settings", [Table(cells, "As the fits used them. A dash: it does not apply.", cells.shape[1])]),
     ]

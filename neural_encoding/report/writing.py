@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['report_page', 'require_free_page', 'write_page', 'write_report']
 
-# %% ../../nbs/7_interfaces/89_report.ipynb #5af5004b
+# %% ../../nbs/7_interfaces/89_report.ipynb #9b911cf7
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -17,20 +18,22 @@ from ..files import PathLike, atomic_path, require_free
 from ..metrics import kept_epoch
 from . import sections
 from .collection import collect
-from .page import GENERATOR, Block, Picture, Table, render
+from .explorer import explorer
+from .page import GENERATOR, Block, Picture, Quotation, Table, render
 from .results import Results
+from .words import answer, count, methods, span, training_images
 
-# %% ../../nbs/7_interfaces/89_report.ipynb #4c40c1a8
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+# %% ../../nbs/7_interfaces/89_report.ipynb #683f2048
+_MOST_BYTES = 19e6
 
 
 def _lead(results: Results) -> str:
-    sizes = sorted(set(results.scores.n_images))
-    images = _count(sizes[0], "test image") if len(sizes) == 1 else f"{sizes[0]:,} to {sizes[-1]:,} test images"
     counts = {"fit": len(results.entries), "model": len(results.models), "dataset": len(results.subjects)}
     counts |= {"ROI": results.scores.roi.nunique(), "seed": results.scores.seed.nunique()}
-    return " · ".join([*(_count(number, noun) for noun, number in counts.items()), images])
+    trained = [training_images(entry.run) for entry in results.entries]
+    images = [span(filter(None, trained), "training image")] if all(trained) else []
+    images += [span(results.scores.n_images.unique(), "test image")]
+    return " · ".join([*(count(number, noun) for noun, number in counts.items()), *images])
 
 
 def _warnings(results: Results) -> list[str]:
@@ -66,26 +69,30 @@ def report_page(
     results: Results | None, failures: Mapping[str, str], title: str, figures: Mapping[str, Figure] | None = None
 ) -> str:
     "The HTML of a report. `results` is None if every fit failed."
-    warnings = [f"Left out of every table and picture: {_count(len(failures), 'failed fit')}."] if failures else []
+    warnings = [f"Left out of every table and picture: {count(len(failures), 'failed fit')}."] if failures else []
     failed = pd.DataFrame(failures.items(), columns=["fit", "cause"])
     parts: dict[str, list[Block]] = {"Failed fits": [Table(failed, labels=2)] if failures else []}
     if results is None:
-        return render(title, "No fit has a result.", warnings, parts)
+        return render(title, ["No fit has a result."], "", warnings, parts)
     parts |= {
         "Scores": sections.scores_section(results),
         "Time": sections.time_section(results),
         "Noise ceiling": sections.ceiling_section(results),
         "Comparisons": sections.comparisons_section(results),
         "Published": sections.published_section(results),
-        "Voxels": sections.voxels_section(results),
+        "Spread": sections.spread_section(results),
+        "Explore": [],
         "Maps": sections.maps_section(results),
-        "Pictures": [block for text, figure in (figures or {}).items() for block in (text, Picture.of(figure, text))],
+        "Pictures": [Picture.of(figure, text) for text, figure in (figures or {}).items()],
         "Training": sections.training_section(results),
         "Fits": sections.settings_section(results),
+        "Methods": [Quotation(methods(results))],
     }
-    return render(title, _lead(results), _warnings(results) + warnings, parts)
+    page = partial(render, title, answer(results), _lead(results), _warnings(results) + warnings, rois=results.rois)
+    room = _MOST_BYTES - len(page(parts).encode())  # what the rest leaves for single voxels
+    return page(parts | {"Explore": [explorer(results, room)]})
 
-# %% ../../nbs/7_interfaces/89_report.ipynb #c7
+# %% ../../nbs/7_interfaces/89_report.ipynb #f7e19ab4
 def require_free_page(out: PathLike, overwrite: bool = False) -> Path:
     "The path of the page in `out`, unless a page that is not a report is there."
     page = Path(out, "index.html")
@@ -95,8 +102,8 @@ def require_free_page(out: PathLike, overwrite: bool = False) -> Path:
 
 def write_page(html: str, page: Path) -> None:
     "Write `html` to `page`, atomically."
-    with atomic_path(page) as partial:
-        partial.write_text(html, encoding="utf-8")
+    with atomic_path(page) as unfinished:
+        unfinished.write_text(html, encoding="utf-8")
 
 
 def write_report(

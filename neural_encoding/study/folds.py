@@ -68,7 +68,7 @@ def hold_out(data: Dataset, held: Mask) -> Dataset:
         arrays=data.arrays,
     )
 
-# %% ../../nbs/7_interfaces/80_folds.ipynb #8b08ac56
+# %% ../../nbs/7_interfaces/80_folds.ipynb #3cbdadf0
 def _pool(data: Dataset, fold: Rows, runs: list[Run], config: dict[str, object]) -> Run:
     order = np.argsort(np.argsort(fold, kind="stable"))
     shown = data.trials.stimulus.to_numpy()
@@ -116,6 +116,10 @@ def cross_validate(
             say(f"Fold {number} of {folds}")
             part = hold_out(data, fold == number)
             runs.append(copy(model).fit(part, folder.part(f"fold-{number}").path if folder else None).run)
+        # The dataset's own split played no part.
+        config = {key: value for key, value in config.items() if key != "split"} | {
+            "used": runs[0].config.get("used", {})
+        }
         pooled = _pool(model.as_seen(data), fold, runs, config)
         if folder:
             folder.finish(pooled, {}, {})
