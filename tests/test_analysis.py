@@ -14,7 +14,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from neural_encoding.analysis import statistics
-from neural_encoding.analysis.comparison import compare
 from neural_encoding.analysis.scores import summarise, tidy_scores
 from neural_encoding.analysis.tables import export_table, results_table
 from neural_encoding.data.dataset import Dataset
@@ -121,8 +120,6 @@ def odd_figures(runs):
     one_fit = table[: len(ODD)].assign(unique_first=0.1, unique_second=0.2, layer=second, share=1.0)
     return [
         scores.plot_scores(summarise(table)),
-        scores.plot_voxel_scores(table),
-        scores.plot_differences(compare(runs, second)),
         pairs.plot_pairs(paired, first, second, 0.1),
         pairs.plot_pair_differences(paired, first, second),
         pairs.plot_win_shares(win_shares(paired), first, second, True),

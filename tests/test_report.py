@@ -176,7 +176,7 @@ def test_a_report_answers_first_and_can_be_sorted_chosen_from_and_saved(browser,
 
 
 @pytest.mark.xdist_group("browser")
-def test_a_voxel_opens_by_keyboard_or_from_the_brain_and_folded_parts_print(browser, study, tmp_path):
+def test_a_voxel_opens_by_keyboard_or_click_and_the_brain_turns_and_folded_parts_print(browser, study, tmp_path):
     from selenium.webdriver import ActionChains
 
     page, runs = study
@@ -196,6 +196,13 @@ def test_a_voxel_opens_by_keyboard_or_from_the_brain_and_folded_parts_print(brow
     rows = chart(browser, "#brain")[0]["customdata"]
     vertices = run.voxels.vertex + 10242 * (run.voxels.hemisphere == "rh")
     assert [rows[int(vertex)] for vertex in vertices] == list(range(len(vertices)))
+
+    brain, camera = (
+        find(browser, "#brain canvas"),
+        "return document.querySelector('#brain .plot').layout.scene.camera.eye.x",
+    )
+    ActionChains(browser, 0).drag_and_drop_by_offset(brain, 60, 0).perform()
+    until(browser, lambda: browser.execute_script(camera) != 0)
 
     link = find(browser, "#scores > .table thead button")
     browser.execute_script("scrollBy(0, arguments[0].getBoundingClientRect().top - 10); arguments[0].focus()", link)
