@@ -191,8 +191,8 @@ def test_a_voxel_opens_by_keyboard_or_click_and_the_brain_turns_and_folded_parts
         np.testing.assert_allclose(points[axis], values, atol=np.ptp(values) / 500)
 
     chart(browser, "#cloud")
-    ActionChains(browser, 0).click(find(browser, "#cloud .points .point")).perform()
-    until(browser, lambda: find(browser, "#number").get_attribute("value") == "0")
+    ActionChains(browser, 0).click(find(browser, f"#cloud .points .point:nth-child({1 + r.idxmin()})")).perform()
+    until(browser, lambda: find(browser, "#number").get_attribute("value") == str(r.idxmin()))
     rows = chart(browser, "#brain")[0]["customdata"]
     vertices = run.voxels.vertex + 10242 * (run.voxels.hemisphere == "rh")
     assert [rows[int(vertex)] for vertex in vertices] == list(range(len(vertices)))

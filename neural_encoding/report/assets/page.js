@@ -82,7 +82,7 @@ async function draw(figure) {
   const { data, layout } = figure.spec?.() ?? inChosenRoi(structuredClone(kept[figure.dataset.chart]));
   plot.style.height = `${layout.height}px`;
   await Plotly.react(plot, data, layout, { responsive: true, displayModeBar: false, scrollZoom: false });
-  if (isNew && figure.pick) plot.on("plotly_click", ({ points }) => figure.pick(points[0]));
+  if (isNew) for (const [event, handler] of Object.entries(figure.events ?? {})) plot.on(event, handler);
   return plot;
 }
 
@@ -214,7 +214,7 @@ function explore({ subjects, cortex, noun, nouns, layout: base, colours }) {
       layout: layout(`The ${nouns} of ${roiMenu.value || "every ROI"}`, label, `r, ${modelMenu.value}`),
     };
   };
-  cloud.pick = point => open(point.customdata, true);
+  cloud.events = { plotly_click: ({ points }) => open(points[0].customdata, true) };
 
   brain.spec = () => {
     const own = r[model()], places = unpack(subject.brain.rows), chosen = new Map(rows.map(row => [voxels[row], row]));
@@ -245,12 +245,16 @@ function explore({ subjects, cortex, noun, nouns, layout: base, colours }) {
     const scene = { aspectmode: "data", dragmode: "turntable", xaxis: axis("x"), yaxis: axis("y"), zaxis: axis("z"), annotations, camera: { eye } };
     return { data, layout: layout(`r of ${modelMenu.value}`, "", "", { scene, uirevision: subject.label, margin: { l: 0, r: 0, t: 60, b: 0 } }) };
   };
-  // Plotly reports a click in a scene as soon as the button is down, so a drag must be told from it.
+  // In a scene, Plotly misses a quick click and takes the start of a drag for one, so a click opens what is hovered.
   let pointed, start;
-  brain.pick = point => pointed = point.data.customdata?.[point.pointNumber];
-  brain.addEventListener("pointerdown", event => [pointed, start] = [undefined, event], true);
-  brain.addEventListener("pointerup", event => {
-    if (start && Math.hypot(event.x - start.x, event.y - start.y) < 4) setTimeout(() => pointed != null && open(pointed, true), 50);
+  brain.events = {
+    plotly_hover: ({ points: [point] }) => pointed = point.data.customdata?.[point.pointNumber],
+    plotly_unhover: () => pointed = undefined,
+  };
+  brain.firstElementChild.addEventListener("pointerdown", event => start = event, true);
+  brain.firstElementChild.addEventListener("pointerup", event => {
+    const isClick = start && Math.hypot(event.x - start.x, event.y - start.y) < 4;
+    if (isClick) setTimeout(() => pointed != null && open(pointed, true), 100); // a tap has had no hover yet
   }, true);
 
   one("form", view).onsubmit = event => {
