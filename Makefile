@@ -43,7 +43,7 @@ export: $(VENV)/.dev
 
 exports-match: $(VENV)/.dev
 	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -r nbs settings.ini pyproject.toml "$$copy" \
-		&& (cd "$$copy" && nbdev-export) && diff -r -x __pycache__ -x py.typed -x '*.pyi' -x assets "$$copy/neural_encoding" neural_encoding
+		&& (cd "$$copy" && nbdev-export) && diff -r -x __pycache__ -x py.typed -x assets "$$copy/neural_encoding" neural_encoding
 
 lab: $(VENV)/.dev
 	jupyter lab nbs

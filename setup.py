@@ -19,7 +19,7 @@ setup(
     keywords=settings["keywords"],
     license_expression=settings["license"],
     packages=find_packages(include=["neural_encoding*"]),
-    package_data={"neural_encoding": ["py.typed", "__init__.pyi", "report/assets/*"]},
+    package_data={"neural_encoding": ["py.typed", "report/assets/*"]},
     install_requires=settings["requirements"].split(),
     extras_require=extras | {"dev": settings["dev_requirements"].split() + extras["maps"] + extras["captions"]},
     entry_points={

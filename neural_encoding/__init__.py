@@ -5,23 +5,130 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/0_basics/00_package.ipynb #27f8055d
+# %% ../nbs/0_basics/00_package.ipynb #2b476bd9
+import ast
+import inspect
 from importlib import import_module
-from typing import Any
-
-import lazy_loader
+from typing import TYPE_CHECKING, Any
 
 from .cores import keep_to_cpu_limit
 
 # %% ../nbs/0_basics/00_package.ipynb #0b4a9afe
 keep_to_cpu_limit()
 
-# %% ../nbs/0_basics/00_package.ipynb #c50548fc
-_load, _, __all__ = lazy_loader.attach_stub("neural_encoding", str(import_module("neural_encoding").__file__))
+# %% ../nbs/0_basics/00_package.ipynb #a47c4b88
+if TYPE_CHECKING:
+    from neural_encoding.actions.comparing import compare_folders as compare_folders
+    from neural_encoding.actions.maps import export_run as export_run
+    from neural_encoding.actions.maps import map_run as map_run
+    from neural_encoding.actions.predicting import predict as predict
+    from neural_encoding.actions.timing import analyse_time as analyse_time
+    from neural_encoding.analysis.algonauts import score_submission as score_submission
+    from neural_encoding.analysis.algonauts import write_submission as write_submission
+    from neural_encoding.analysis.answer import Answer as Answer
+    from neural_encoding.analysis.comparison import compare as compare
+    from neural_encoding.analysis.depths import best_layers as best_layers
+    from neural_encoding.analysis.experiments import contrast_images as contrast_images
+    from neural_encoding.analysis.experiments import rank_images as rank_images
+    from neural_encoding.analysis.exports import export_map as export_map
+    from neural_encoding.analysis.field_mapping import map_fields as map_fields
+    from neural_encoding.analysis.geometry import rsa as rsa
+    from neural_encoding.analysis.gradients import attribute_pixels as attribute_pixels
+    from neural_encoding.analysis.gradients import synthesise_images as synthesise_images
+    from neural_encoding.analysis.identifying import identification as identification
+    from neural_encoding.analysis.intervals import roi_scores as roi_scores
+    from neural_encoding.analysis.mne_objects import to_epochs as to_epochs
+    from neural_encoding.analysis.mne_objects import to_evoked as to_evoked
+    from neural_encoding.analysis.partition import partition_variance as partition_variance
+    from neural_encoding.analysis.profile import voxel_profile as voxel_profile
+    from neural_encoding.analysis.timing import cluster_test as cluster_test
+    from neural_encoding.analysis.timing import latencies as latencies
+    from neural_encoding.analysis.timing import layers_over_time as layers_over_time
+    from neural_encoding.analysis.timing import time_course as time_course
+    from neural_encoding.cache import cache_usage as cache_usage
+    from neural_encoding.data.algonauts import read_algonauts as read_algonauts
+    from neural_encoding.data.bold5000 import read_bold5000 as read_bold5000
+    from neural_encoding.data.caption_quality import score_captions as score_captions
+    from neural_encoding.data.dataset import Dataset as Dataset
+    from neural_encoding.data.downloads import download as download
+    from neural_encoding.data.epochs import read_epochs as read_epochs
+    from neural_encoding.data.folder import load_dataset as load_dataset
+    from neural_encoding.data.folder import read_folder as read_folder
+    from neural_encoding.data.nsd import read_nsd as read_nsd
+    from neural_encoding.data.nwb import read_nwb as read_nwb
+    from neural_encoding.data.simulation import simulate as simulate
+    from neural_encoding.data.subjects import combine as combine
+    from neural_encoding.data.summary import dataset_info as dataset_info
+    from neural_encoding.data.things_eeg2 import read_things_eeg2 as read_things_eeg2
+    from neural_encoding.data.things_fmri import read_things_fmri as read_things_fmri
+    from neural_encoding.data.tvsd import read_tvsd as read_tvsd
+    from neural_encoding.demo import run_demo as run_demo
+    from neural_encoding.features.attended import AttendedMaps as AttendedMaps
+    from neural_encoding.features.borrowed import Borrowed as Borrowed
+    from neural_encoding.features.descriptions import PretrainedSentences as PretrainedSentences
+    from neural_encoding.features.descriptions import PretrainedStates as PretrainedStates
+    from neural_encoding.features.network import Network as Network
+    from neural_encoding.features.plain import Gabor as Gabor
+    from neural_encoding.features.plain import GNet as GNet
+    from neural_encoding.features.pyramid import Pyramid as Pyramid
+    from neural_encoding.features.space import ImageSpace as ImageSpace
+    from neural_encoding.features.states import CaptionStates as CaptionStates
+    from neural_encoding.features.states import Sentences as Sentences
+    from neural_encoding.features.table import Table as Table
+    from neural_encoding.features.trials import Trials as Trials
+    from neural_encoding.models.catalogue import list_models as list_models
+    from neural_encoding.models.evaluation import evaluate as evaluate
+    from neural_encoding.models.labelling import caption as caption
+    from neural_encoding.models.model import Model as Model
+    from neural_encoding.models.registry import fit as fit
+    from neural_encoding.models.registry import load_model as load_model
+    from neural_encoding.models.run import Run as Run
+    from neural_encoding.models.run import read_run as read_run
+    from neural_encoding.models.run import roi_summary as roi_summary
+    from neural_encoding.plots.curves import plot_learning_curve as plot_learning_curve
+    from neural_encoding.plots.maps import plot_map as plot_map
+    from neural_encoding.plots.scalp import plot_scalp as plot_scalp
+    from neural_encoding.plots.timing import plot_layers_over_time as plot_layers_over_time
+    from neural_encoding.plots.timing import plot_time_course as plot_time_course
+    from neural_encoding.progress import NeuralEncodingWarning as NeuralEncodingWarning
+    from neural_encoding.readouts.atten_rf import AttenRF as AttenRF
+    from neural_encoding.readouts.banded import Banded as Banded
+    from neural_encoding.readouts.field_ridge import FieldRidge as FieldRidge
+    from neural_encoding.readouts.flexible import FlexibleFields as FlexibleFields
+    from neural_encoding.readouts.fused_fields import FusedFields as FusedFields
+    from neural_encoding.readouts.gaussian import GaussianFields as GaussianFields
+    from neural_encoding.readouts.mix import Mix as Mix
+    from neural_encoding.readouts.readout import Readout as Readout
+    from neural_encoding.readouts.regression import LayerRidge as LayerRidge
+    from neural_encoding.readouts.regression import Regression as Regression
+    from neural_encoding.readouts.regression import Sparse as Sparse
+    from neural_encoding.readouts.solved_atten_rf import SolvedAttenRF as SolvedAttenRF
+    from neural_encoding.report.writing import write_report as write_report
+    from neural_encoding.solvers.estimators import BandedRidge as BandedRidge
+    from neural_encoding.solvers.estimators import Ridge as Ridge
+    from neural_encoding.solvers.estimators import Romp as Romp
+    from neural_encoding.study.curves import learning_curve as learning_curve
+    from neural_encoding.study.folds import cross_validate as cross_validate
+    from neural_encoding.study.folds import fit_folds as fit_folds
+    from neural_encoding.study.running import run_study as run_study
+
+# %% ../nbs/0_basics/00_package.ipynb #2a9947da
+_HOMES = {
+    alias.asname: node.module or ""
+    for node in ast.walk(ast.parse(inspect.getsource(import_module("neural_encoding"))))
+    if isinstance(node, ast.ImportFrom)
+    for alias in node.names
+    if alias.asname
+}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    return import_module("importlib.metadata").version("neural_encoding") if name == "__version__" else _load(name)
+    if name == "__version__":
+        return import_module("importlib.metadata").version("neural_encoding")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'neural_encoding' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

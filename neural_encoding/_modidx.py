@@ -3008,8 +3008,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'neural_encoding/papers/words.py'),
                                               'neural_encoding.papers.words.voxel_words': ( '8_papers/words.html#voxel_words',
                                                                                             'neural_encoding/papers/words.py'),
-                                              'neural_encoding.papers.words.word_correlations': ( '8_papers/words.html#word_correlations',
-                                                                                                  'neural_encoding/papers/words.py'),
                                               'neural_encoding.papers.words.word_frequencies': ( '8_papers/words.html#word_frequencies',
                                                                                                  'neural_encoding/papers/words.py')},
             'neural_encoding.parts': { 'neural_encoding.parts.Part': ('4_features/parts.html#part', 'neural_encoding/parts.py'),

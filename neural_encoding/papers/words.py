@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['ByWord', 'word_frequencies', 'relative_frequencies', 'true_test_captions', 'roi_words', 'nearest_words', 'WordCounts',
-           'count_words', 'predict_by_word', 'voxel_words', 'word_correlations', 'preferred_words']
+           'count_words', 'predict_by_word', 'voxel_words', 'preferred_words']
 
-# %% ../../nbs/8_papers/58_words.ipynb #ef57ff23
+# %% ../../nbs/8_papers/58_words.ipynb #3b4aa515
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,9 +14,10 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from ..analysis.profile import word_correlations
 from ..analysis.scores import gather
 from ..data.vocabulary import tokenize
-from ..metrics import Floats, pcc
+from ..metrics import Floats
 from .fits import Fit
 
 # %% ../../nbs/8_papers/58_words.ipynb #c4
@@ -109,15 +110,7 @@ def voxel_words(fits: Sequence[Fit], threshold: float, skip: Sequence[str] = ())
     index = pd.MultiIndex.from_frame(voxels[["subject", "roi", "voxel"]])
     return WordCounts(*(pd.concat(tables).fillna(0).iloc[voxels.index].set_axis(index) for tables in zip(*parts)))
 
-# %% ../../nbs/8_papers/58_words.ipynb #c12
-def word_correlations(captions: Sequence[str], responses: Floats, min_count: int = 5) -> pd.DataFrame:
-    "`(n_voxels, n_words)`: r with a word's being in the caption. `min_count` captions must have it, and lack it."
-    present = pd.Series([" ".join(tokenize(text.replace("<unk>", ""))) for text in captions]).str.get_dummies(" ")
-    present = present.loc[:, present.sum().between(min_count, len(captions) - min_count)]
-    columns = {word: np.broadcast_to(has.to_numpy(float)[:, None], responses.shape) for word, has in present.items()}
-    return pd.DataFrame({word: pcc(responses, column) for word, column in columns.items()})
-
-
+# %% ../../nbs/8_papers/58_words.ipynb #bf410b7d
 def preferred_words(fit: Fit) -> pd.DataFrame:
     "`word_correlations` of the model's own captions of the test images, with rows by `roi` and `voxel`."
     table = word_correlations(fit.model.caption(fit.data.images[fit.data.test]), fit.model.run.responses)
