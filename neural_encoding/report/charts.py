@@ -48,7 +48,7 @@ def _title(title: str, simulated: bool) -> Spec:
         "subtitle": {"text": "Simulated data" * bool(simulated), "font": {"size": 12}},
     }
 
-# %% ../../nbs/7_interfaces/87_report_charts.ipynb #90867ba1
+# %% ../../nbs/7_interfaces/87_report_charts.ipynb #ed32b3aa
 def _by_roi(
     table: pd.DataFrame, models: Sequence[str], title: str, axis: str, marks: Callable[..., list[Spec]], **layout: Any
 ) -> Spec:
@@ -70,7 +70,8 @@ def _by_roi(
     }
     layout |= {"showlegend": True, "scattermode": "group", "boxmode": "group", "scattergap": 0.2, "bargap": 0.2}
     first = table.roi.iloc[-1] if len(table) > 60 else ""
-    return {"data": data, "layout": layout, "by_roi": {"height": 16 + 20 * drawn, "first": first}}
+    height = max(16 + 20 * drawn, 24 + 17 * int(labels.str.count("<br>").max()))
+    return {"data": data, "layout": layout, "by_roi": {"height": height, "first": first}}
 
 
 def _estimates(
