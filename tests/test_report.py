@@ -332,4 +332,4 @@ def test_runs_are_named_by_their_feature_spaces_or_else_their_folders(cli, small
     page = (tmp_path / "index.html").read_text()
     assert re.findall('scope="row".*?>(.*?)<', page)[:3] == ["net (one)", "net (two)", "net (features=mine+cnn)"]
     assert ">features.mine.digest<" in page and "Random weights" not in page
-    assert "less that of net (two)" in cli("compare", *(tmp_path / name for name in spaces), "--reference", "two")
+    assert "mean r over net (two)" in cli("compare", *(tmp_path / name for name in spaces), "--reference", "two")

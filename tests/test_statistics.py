@@ -229,11 +229,11 @@ def test_the_command(cli, tmp_path):
         with claim(tmp_path / name, run.config) as folder:
             folder.finish(run, {}, {})
     one, two, out = tmp_path / "one", tmp_path / "two", tmp_path / "table.csv"
-    assert "less that of a" in cli("compare", one, two, "--out", out)
+    assert "mean r over a" in cli("compare", one, two, "--out", out)
     columns = ["roi", "model", "difference", "low", "high", "p", "q"]
     pd.testing.assert_frame_equal(ne.compare({"a": one, "b": second})[columns], pd.read_csv(out)[columns])
-    assert all("less that of b" in cli("compare", one, two, "--reference", name) for name in ("b", "two", two))
-    assert "less that of one" in cli("compare", one, tmp_path / "again")
+    assert all("mean r over b" in cli("compare", one, two, "--reference", name) for name in ("b", "two", two))
+    assert "mean r over one" in cli("compare", one, tmp_path / "again")
     cli("compare", one, two, "--out", out, fails="already exists")
     cli("compare", one, two, "--reference", "c", fails="choose from a, b")
     cli("compare", one, fails="nothing to compare")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TimeAnalysis', 'analyse_time']
 
-# %% ../../nbs/7_interfaces/62_time_analysis.ipynb #7e8c5bcf
+# %% ../../nbs/7_interfaces/62_time_analysis.ipynb #9acc092e
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
-import neural_encoding
 from ..analysis import timing
 from ..data.formats.tables import write_table
 from ..files import PathLike, require_free, require_suffix
 from ..plots.style import save_figure
 from ..plots.timing import plot_layers_over_time, plot_time_course
 
-# %% ../../nbs/7_interfaces/62_time_analysis.ipynb #90ce8935
+# %% ../../nbs/7_interfaces/62_time_analysis.ipynb #a47fbc4e
 class TimeAnalysis(NamedTuple):
     "The tables and figures of `analyse_time`, and the `files` that it wrote."
 
@@ -67,7 +66,11 @@ def analyse_time(
     clusters = pd.concat(tests + between)
     found = TimeAnalysis(course, latencies, clusters, plot_time_course(course, clusters), files=files)
     if has_layers:
-        source = entries[0] if "held_out_pcc" in facts else neural_encoding.load_model(run) if is_folder else run
+        source: Any = entries[0] if "held_out_pcc" in facts else run
+        if source is run and is_folder:
+            from neural_encoding.models.registry import load_model  # brings torch, which is slow to import
+
+            source = load_model(run)
         layers = timing.layers_over_time(source)
         found = found._replace(layers=layers, layers_figure=plot_layers_over_time(layers, tests[0]))
     for path, result in zip(files, list[Any](found)):

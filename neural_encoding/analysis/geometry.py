@@ -23,7 +23,7 @@ from ..data.times import time_index
 from ..files import PathLike
 from ..metrics import Floats
 
-# %% ../../nbs/5_analysis/63_rsa.ipynb #40bb048b
+# %% ../../nbs/5_analysis/63_rsa.ipynb #fe3d3457
 def _agreement(first: Floats, second: Floats, paired: Any, sample: Sample) -> tuple[float, float, float]:
     "The correlation of two symmetric matrices over their `paired` entries, and its interval."
 
@@ -36,7 +36,7 @@ def _agreement(first: Floats, second: Floats, paired: Any, sample: Sample) -> tu
     spread = np.sqrt(((sums(x * x) - sum_x**2 / n) * (sums(y * y) - sum_y**2 / n)).clip(0))
     r = np.divide(sums(x * y) - sum_x * sum_y / n, spread, out=np.zeros_like(n), where=spread > 1e-12)
     variance = sample.inflation * (len(r) - 2) * r[1:].var()
-    similarity, low, high = np.clip(t_interval(r[0], [(variance, sample.degrees_of_freedom)])[:3], -1, 1)
+    similarity, low, high = np.clip(t_interval(r[0], [(float(variance), sample.degrees_of_freedom)])[:3], -1, 1)
     return similarity, low, high
 
 

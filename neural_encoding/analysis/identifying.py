@@ -27,12 +27,12 @@ def chances_of_winning(similarity: Floats, paired: Any, sizes: Sequence[int]) ->
     above, below = (stats.hypergeom.pmf(k, n, count, k) for count in (worse + tied + 1, worse))  # C(count, k) / C(n, k)
     return (above - below) * n / (k * (tied + 1))
 
-# %% ../../nbs/5_analysis/62_identification.ipynb #8623d1e9
+# %% ../../nbs/5_analysis/62_identification.ipynb #f7d498e5
 def _with_interval(wins: Floats, sample: Sample) -> Floats:
     mean, n_groups = wins.mean(), len(sample.names)
     variance = ((sample.group_sums(wins - mean) / len(wins)) ** 2).sum() * n_groups / max(1, n_groups - 1)
     variance += 2 * (mean**2 + (1 - mean) ** 2) / n_groups**2
-    return np.clip(t_interval(mean, [(sample.inflation * variance, sample.degrees_of_freedom)])[:3], 0, 1)
+    return np.clip(t_interval(float(mean), [(float(sample.inflation * variance), sample.degrees_of_freedom)])[:3], 0, 1)
 
 
 def _curve(region: Region, sizes: Sequence[int] | None) -> pd.DataFrame:

@@ -52,7 +52,7 @@ def _from_images(table: pd.DataFrame, data: Dataset, model: Any) -> dict[str, An
             found["words"] = words
     return found
 
-# %% ../../nbs/5_analysis/67_profile.ipynb #31d11da9
+# %% ../../nbs/5_analysis/67_profile.ipynb #793ee5ae
 MAX_FIELDS = 50_000
 
 
@@ -115,6 +115,6 @@ def voxel_profile(
         f" at {t:g} s" for t in when.values()
     )
     details = {"title": title + ("" if np.isnan(r) else f": r = {r:.2f}, 95% interval {low:.2f} to {high:.2f}")}
-    details |= {} if fitted is None else _from_weights(fitted, rows[0], when.get("time"))
+    details |= {} if fitted is None else _from_weights(fitted, int(rows[0]), when.get("time"))
     details |= {} if data is None else _from_images(table, open_dataset(data), fitted)
     return Answer.of(table.assign(rank=table.index + 1, simulated=run.simulated), "answers.plot_profile", details)

@@ -13,7 +13,7 @@ import typer
 
 from .console import Overwrite, app, print_table, require_suffix
 
-# %% ../../nbs/7_interfaces/74_compare_command.ipynb #c8edcd07
+# %% ../../nbs/7_interfaces/74_compare_command.ipynb #cd20a8d1
 @app.command()
 def compare(
     runs: Annotated[list[Path], typer.Argument(help="Run folders, studies, or folders of them.")],
@@ -35,7 +35,7 @@ def compare(
     shown = table.filter(["subject", "roi", "time", "model"]).join(
         table[["difference", "low", "high"]].map(format_difference)
     )
-    title = f"Mean r less that of {table.reference.iloc[0]}, with its 95% interval"
+    title = f"Gain in mean r over {table.reference.iloc[0]}, with its 95% interval"
     title += "".join(f" over {varies}" for varies in sorted(table.varies.dropna(), key=len)[-1:])
     title += "; q is corrected over all times too" * ("time" in table)
     print_table(shown.assign(p=table.p.map(format_p), q=table.q.map(format_p)), title, bool(table.simulated.any()))

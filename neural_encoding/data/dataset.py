@@ -191,7 +191,7 @@ def match_rois(wanted: str | Iterable[str], known: Iterable[str]) -> list[str]:
         raise ValueError(f"There is no ROI called {', '.join(map(repr, missing))}; choose from {', '.join(known)}")
     return list(dict.fromkeys(map(str, matches.values())))
 
-# %% ../../nbs/1_data/13_dataset.ipynb #929f5d4c
+# %% ../../nbs/1_data/13_dataset.ipynb #34d4c6df
 @dataclass(eq=False, repr=False)
 class Dataset:
     "The images shown to one subject, and the responses to them."
@@ -280,7 +280,7 @@ class Dataset:
     def with_ceilings(self, ceilings: ArrayLike) -> Self:
         "The same data with a new noise ceiling for each column. Where it is NaN, the old one stays."
         old = np.ravel(self.voxels.noise_ceiling if self.ceilings is None else self.ceilings)
-        by_time = np.where(np.isnan(ceilings), old, ceilings).reshape(len(self.voxels), -1)
+        by_time = np.where(np.isnan(new := np.asarray(ceilings, float)), old, new).reshape(len(self.voxels), -1)
         voxels = self.voxels.assign(noise_ceiling=at_best(by_time))
         return replace(self, voxels=voxels, ceilings=None if self.times is None else by_time)
 

@@ -22,7 +22,7 @@ from ..nets.backbone import Backbone
 from ..nets.extraction import Extractor, Tap
 from ..nets.grid import Shape, pooled_shape
 
-# %% ../../nbs/4_features/04_pyramid.ipynb #5b5cef58
+# %% ../../nbs/4_features/04_pyramid.ipynb #cee6bbae
 SCALES, _SMALLEST = (5 / 8, 7 / 16, 5 / 16), 32
 
 
@@ -55,7 +55,7 @@ class Pyramid(Network):
     @property
     def network_shapes(self) -> dict[str, Shape]:
         smaller = {f"{layer}@{side}": shape for side, one in self.levels.items() for layer, shape in one.shapes.items()}
-        return super().network_shapes | smaller  # type: ignore[operator, return-value]
+        return super().network_shapes | smaller  # type: ignore[return-value]
 
     def _levels(self) -> dict[int, Backbone]:
         levels, full = dict[int, Backbone](), min(self.frame)

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from .fields import extent_of
 from .style import COLOURS, LABELS, label_categories, legend, new_figure, palette, plain
 
-# %% ../../nbs/6_plots/66_answers.ipynb #878663dd
+# %% ../../nbs/6_plots/66_answers.ipynb #c662bcac
 def _panels(table: pd.DataFrame, title: str, count: int, across: int, width: float = 3) -> tuple[Figure, list[Axes]]:
     across, simulated = min(across, count), bool(table.simulated.any())
     figure = new_figure(max(6.5, 2 + width * across), 0.6 + 2.7 * ceil(count / across), title, simulated)
@@ -63,8 +63,8 @@ def plot_estimates(table: pd.DataFrame, value: str, title: str, mark: str = "", 
                 ax.vlines(x, rows.low, rows.high, color=colours[name])
                 ax.plot(x, rows[value], "o", color=colours[name], markersize=4, label=plain(name))
         if mark and rows[mark].notna().any():
-            style: dict[str, Any] = {} if is_timed else {"linestyle": "", "marker": "_", "markersize": 18}
-            ax.plot(x, rows[mark], **{"linestyle": "--"} | style, color="0.3", label=mark)
+            style: dict[str, Any] = {"ls": "--"} if is_timed else {"ls": "", "marker": "_", "markersize": 18}
+            ax.plot(x, rows[mark], **style, color="0.3", label=mark)
         ax.set_ylabel(plain(measure))
         if is_timed:
             ax.set(title=plain(roi[0]), xlabel="time (ms)")
@@ -180,7 +180,7 @@ def plot_best_layers(table: pd.DataFrame) -> Figure:
     legend(figure, axes[0])
     return figure
 
-# %% ../../nbs/6_plots/66_answers.ipynb #1c62f7d3
+# %% ../../nbs/6_plots/66_answers.ipynb #035f88b7
 def plot_profile(
     table: pd.DataFrame,
     title: str = "",
@@ -190,8 +190,8 @@ def plot_profile(
     shares: pd.Series | None = None,
 ) -> Figure:
     "The table of `voxel_profile`, with a panel for each of the details that it has."
-    bars = {"r of the response with a word": words, "share of the model": shares}
-    bars = {label: values for label, values in bars.items() if values is not None}
+    offered = {"r of the response with a word": words, "share of the model": shares}
+    bars = {label: values for label, values in offered.items() if values is not None}
     count = 1 + (field is not None) + len(bars)
     figure = new_figure(max(7, 3.2 * count), 3.4 + 1.8 * bool(pictures), title, bool(table.simulated.any()))
     rows = figure.subfigures(1 + bool(pictures), 1, squeeze=False, height_ratios=[5, 3][: 1 + bool(pictures)])[:, 0]

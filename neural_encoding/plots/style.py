@@ -88,7 +88,7 @@ def legend(figure: Figure, ax: Axes) -> None:
     named = [artist for artist in drawn if not re.match("_(child|container|nolegend)|$", str(artist.get_label() or ""))]
     figure.legend(named, [str(one.get_label()) for one in named], loc="outside right center", frameon=False, fontsize=9)
 
-# %% ../../nbs/6_plots/60_style.ipynb #012533fb
+# %% ../../nbs/6_plots/60_style.ipynb #fbe33521
 def save_figure(figure: Figure, path: PathLike, overwrite: bool = False) -> None:
     "Write `figure` in the format that the suffix of `path` names."
     embedding = 42 if is_all_truetype(figure) else 3
@@ -98,7 +98,7 @@ def save_figure(figure: Figure, path: PathLike, overwrite: bool = False) -> None
 
 def as_svg(figure: Figure) -> bytes:
     "`figure` for a browser, whose fonts draw its text. If it passes 1 MB, its points and lines become pixels."
-    marks = [mark for ax in figure.axes for mark in (*ax.collections, *ax.lines) if not mark.get_rasterized()]
+    marks: Any = [mark for ax in figure.axes for mark in (*ax.collections, *ax.lines) if not mark.get_rasterized()]
     for as_pixels in (False, True):
         setp(marks, rasterized=as_pixels)
         with rc_context({"svg.fonttype": "none"}):

@@ -48,7 +48,7 @@ def _title(title: str, simulated: bool) -> Spec:
         "subtitle": {"text": "Simulated data" * bool(simulated), "font": {"size": 12}},
     }
 
-# %% ../../nbs/7_interfaces/87_report_charts.ipynb #ed32b3aa
+# %% ../../nbs/7_interfaces/87_report_charts.ipynb #344db8f7
 def _by_roi(
     table: pd.DataFrame, models: Sequence[str], title: str, axis: str, marks: Callable[..., list[Spec]], **layout: Any
 ) -> Spec:
@@ -82,7 +82,10 @@ def _estimates(
     def marks(rows: pd.DataFrame, colour: str) -> list[Spec]:
         value = rows[column]
         error = {"array": _values(rows.high - value), "arrayminus": _values(value - rows.low), "thickness": 1.2}
-        figures = {"x": _values(rows.high.fillna(value).clip(lower=0)), "text": [f" {form(one)}" for one in value]}
+        figures: Spec = {
+            "x": _values(rows.high.fillna(value).clip(lower=0)),
+            "text": [f" {form(one)}" for one in value],
+        }
         figures |= {"mode": "text", "textposition": "middle right", "showlegend": False, "hoverinfo": "skip"}
         return [
             {"x": _values(value), "error_x": error | {"color": "#1c2530", "width": 3}} | mark(rows, colour),
@@ -115,7 +118,7 @@ def difference_points(comparison: pd.DataFrame, models: Sequence[str], title: st
     axis = f"gain in r over {comparison.reference.iloc[0]} (above 0 is better), with 95% interval. Filled: q < 0.05"
     return _estimates(comparison, "difference", format_difference, point, models, title, axis)
 
-# %% ../../nbs/7_interfaces/87_report_charts.ipynb #c8c073cc
+# %% ../../nbs/7_interfaces/87_report_charts.ipynb #a81b4d86
 def spread_boxes(scores: pd.DataFrame, models: Sequence[str], nouns: str, chance: float | None) -> Spec:
     "The quartiles of `pcc` over the voxels of each `model` and `roi`, with the r of `chance` as a line."
     shares = {"lowerfence": 0.05, "q1": 0.25, "median": 0.5, "q3": 0.75, "upperfence": 0.95}
@@ -128,7 +131,7 @@ def spread_boxes(scores: pd.DataFrame, models: Sequence[str], nouns: str, chance
     def box(rows: pd.DataFrame, colour: str) -> list[Spec]:
         return [{"type": "box", "marker": {"color": colour}} | {name: _values(rows[name]) for name in shares}]
 
-    line = {"type": "line", "x0": chance, "x1": chance, "y0": 0, "y1": 1, "yref": "paper", "showlegend": True}
+    line: Spec = {"type": "line", "x0": chance, "x1": chance, "y0": 0, "y1": 1, "yref": "paper", "showlegend": True}
     line |= {"line": {"dash": "dash", "width": 1}, "name": f"chance at p = 0.001 (r = {chance or 0:.2f})"}
     axis, table = (
         "Pearson r: quartiles, and the 5th to the 95th percentile",
