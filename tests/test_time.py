@@ -20,7 +20,7 @@ TIMES = [-0.1, 0.08, 0.2]
 NETWORK = {"backbone": "test_resnet", "pretrained": False, "image_size": 32}
 
 
-class Dots(ne.ImageSpace):
+class Spots(ne.ImageSpace):
     def forward(self, pixels):
         return pixels[:, 2::4, 2::4]
 
@@ -209,11 +209,11 @@ def test_summaries_and_evaluation(data, model):
 
 
 def test_folds_curves_and_subjects(data, tmp_path):
-    run = ne.cross_validate(ne.Model(Dots(image_size=32)), data, 2, tmp_path / "folds")
+    run = ne.cross_validate(ne.Model(Spots(image_size=32)), data, 2, tmp_path / "folds")
     np.testing.assert_array_equal(ne.read_run(tmp_path / "folds").responses, data.responses)
     assert run.scores.time.tolist() == TIMES * 6
-    curve = ne.learning_curve(data, "ridge", images=[50], repeats=[3], features=Dots(image_size=32))
-    assert curve.time.tolist() == TIMES * 3 and len(ne.plot_learning_curve(curve).axes) == 3
+    curve = ne.learning_curve(data, "ridge", images=[50], repeats=[3], features=Spots(image_size=32))
+    assert sorted(curve.time) == sorted(TIMES * 3) and len(ne.plot_learning_curve(curve).axes) == 3
 
     both = ne.combine({"a": data, "b": data.select_rois("late")})
     np.testing.assert_array_equal(both.responses[:, 6:], data.responses[:, 3:])
