@@ -3386,6 +3386,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'neural_encoding/readouts/mix.py'),
                                               'neural_encoding.readouts.mix.Mix._each': ( '4_readouts/mix.html#mix._each',
                                                                                           'neural_encoding/readouts/mix.py'),
+                                              'neural_encoding.readouts.mix.Mix._expected': ( '4_readouts/mix.html#mix._expected',
+                                                                                              'neural_encoding/readouts/mix.py'),
                                               'neural_encoding.readouts.mix.Mix.describe': ( '4_readouts/mix.html#mix.describe',
                                                                                              'neural_encoding/readouts/mix.py'),
                                               'neural_encoding.readouts.mix.Mix.fields': ( '4_readouts/mix.html#mix.fields',

@@ -24,7 +24,7 @@ from ..readouts.field_ridge import FieldRidge
 from ..readouts.fused_fields import FusedFields
 from ..readouts.mix import Mix
 
-# %% ../../nbs/4_models/55_borrowing.ipynb #e0fc82d5
+# %% ../../nbs/4_models/55_borrowing.ipynb #8a9de5e0
 def _is_run(donor: Any) -> bool:
     if not isinstance(donor, Dataset | Fitted | str | os.PathLike):
         raise TypeError(f"A donor is a Dataset, a fitted model or the path of either, not {donor!r:.80}")
@@ -56,4 +56,4 @@ def with_donors(parts: Parts, donors: list[Any]) -> Parts:
     mix = readout if isinstance(readout, Mix) else Mix(dict.fromkeys(spaces, readout))
     readouts = mix.readouts | dict.fromkeys(added.keys() & {"borrowed"}, FusedFields(fuse=False))
     priors = mix.priors | dict.fromkeys(added, sum(mix.priors.get(name, 1) for name in spaces))
-    return spaces | added, replace(mix, readouts=readouts, priors=priors)
+    return spaces | added, replace(mix, readouts=readouts, priors=priors, doubted=[*added.keys() & {"borrowed"}])

@@ -23,7 +23,7 @@ from .readout import Features, Readout
 from ..solvers.mixing import mixed
 from ..task import HeldOut, Targets
 
-# %% ../../nbs/4_readouts/29_mix.ipynb #9177c995
+# %% ../../nbs/4_readouts/29_mix.ipynb #5ba1e727
 class Mix(Readout):
     "A non-negative mix of readouts for each voxel."
 
@@ -35,6 +35,8 @@ class Mix(Readout):
     "For the spaces that have a seed of their own."
     priors: dict[str, Annotated[float, Field(gt=0)]] = Field({})
     "How many members' worth of weight a space is expected to get, where that is not one."
+    doubted: list[str] = Field([])
+    "Spaces that are expected to get a tenth of that, if over all voxels they explain under 0.9 of what the best does."
 
     @property
     def in_blocks(self) -> bool:
@@ -56,7 +58,7 @@ class Mix(Readout):
             held_out.append(member.held_out or HeldOut(aims.validation, member.predict_rows(own, aims.validation)))
             member.held_out = None
         targets.workspace.require_all()  # a member may have chosen its layers by all the voxels of an ROI
-        found = mix_in_blocks(held_out, targets, [self.priors.get(name, 1) for name in self.members])
+        found = mix_in_blocks(held_out, targets, self._expected(held_out, targets))
         weights = found["weights"].T.contiguous()
         self.gather(weights, nn.functional.normalize(weights * found["spreads"].T, p=1, dim=0))
         self.facts["members"] = {name: member.facts for name, member in self.members.items()}
@@ -98,6 +100,13 @@ class Mix(Readout):
             raise ValueError("No member of this stack has receptive fields; map_fields measures them")
         sides = max(one.shape[1:] for one in found)
         return torch.stack([nn.functional.adaptive_avg_pool2d(one, sides) for one in found]).sum(dim=0)
+
+    def _expected(self, held_out: list[HeldOut], targets: Targets) -> list[float]:
+        some = slice(None, None, -(-len(targets.rois) // 2048))
+        errors = (one.predictions[:, some].cpu() - targets.values[:, some][one.rows] for one in held_out)
+        explained = {name: 1 - error.square().nanmean().item() for name, error in zip(self.members, errors)}
+        behind = {name for name in self.doubted if explained[name] < 0.9 * max(explained.values())}
+        return [self.priors.get(name, 1) / (10 if name in behind else 1) for name in self.members]
 
     def _dealt(self, maps: list[Tensor]) -> list[list[Tensor]]:
         left = iter(maps)
