@@ -299,6 +299,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'neural_encoding/analysis/scores.py'),
                                                  'neural_encoding.analysis.scores.gather': ( '5_analysis/scores.html#gather',
                                                                                              'neural_encoding/analysis/scores.py'),
+                                                 'neural_encoding.analysis.scores.gather_one': ( '5_analysis/scores.html#gather_one',
+                                                                                                 'neural_encoding/analysis/scores.py'),
                                                  'neural_encoding.analysis.scores.image_names': ( '5_analysis/scores.html#image_names',
                                                                                                   'neural_encoding/analysis/scores.py'),
                                                  'neural_encoding.analysis.scores.require_name': ( '5_analysis/scores.html#require_name',

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_IMAGES', 'Products', 'Region', 'regions']
 
-# %% ../../nbs/5_analysis/61_patterns.ipynb #3772fd39
+# %% ../../nbs/5_analysis/61_patterns.ipynb #ae8eebbe
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 
 from .intervals import moments
 from .sampling import Sample
-from .scores import gather
+from .scores import gather_one
 from ..memory import voxel_blocks
 from ..metrics import Floats
 from ..models.run import Run, overall_name
 from ..progress import warn
 
-# %% ../../nbs/5_analysis/61_patterns.ipynb #e189ef80
+# %% ../../nbs/5_analysis/61_patterns.ipynb #d1d49963
 MAX_IMAGES = 3000
 
 
@@ -97,12 +97,11 @@ def _some_rows(stimuli: pd.DataFrame) -> NDArray[np.intp]:
 
 def regions(runs: Any, time: float | None) -> Iterator[tuple[dict[str, Any], Region]]:
     "Each ROI of one run, and all of them together, at each time; with the columns that name it in a table."
-    if len(entries := gather(runs)) != 1:
-        raise ValueError(f"This takes one run at a time, and got {len(entries)}")
-    rows, voxels = _some_rows(entries[0].run.stimuli), entries[0].run.voxels.reset_index(drop=True)
+    entry = gather_one(runs)
+    rows, voxels = _some_rows(entry.run.stimuli), entry.run.voxels.reset_index(drop=True)
     rois = dict(iter(voxels.groupby("roi", sort=False)))
     rois |= {overall_name(voxels.roi.unique()): voxels} if len(rois) > 1 else {}
-    for when, run in moments(entries[0].run, time):
+    for when, run in moments(entry.run, time):
         for roi, its in rois.items():
             region = Region(run, its.drop_duplicates("voxel").index.to_numpy(), rows)
-            yield {"model": entries[0].model, "roi": roi, **when, "voxels": len(region.columns)}, region
+            yield {"model": entry.model, "roi": roi, **when, "voxels": len(region.columns)}, region

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_FIELDS', 'word_correlations', 'voxel_profile']
 
-# %% ../../nbs/5_analysis/67_profile.ipynb #79b64af8
+# %% ../../nbs/5_analysis/67_profile.ipynb #82f5b584
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,7 +19,7 @@ import pandas as pd
 
 from .answer import Answer
 from .intervals import intervals, moments, scored
-from .scores import gather, image_names
+from .scores import gather, gather_one, image_names
 from ..data.dataset import Dataset
 from ..data.folder import open_dataset
 from ..data.times import time_index
@@ -52,7 +52,7 @@ def _from_images(table: pd.DataFrame, data: Dataset, model: Any) -> dict[str, An
             found["words"] = words
     return found
 
-# %% ../../nbs/5_analysis/67_profile.ipynb #793ee5ae
+# %% ../../nbs/5_analysis/67_profile.ipynb #5a0a4d99
 MAX_FIELDS = 50_000
 
 
@@ -94,9 +94,8 @@ def voxel_profile(
     time: float | None = None,  # by default, when this voxel's r is highest
 ) -> Answer:
     "A row per test `image`, by its `rank` in `predicted` response, with the `measured` one. `details` has the rest."
-    if len(entries := gather(model)) != 1:
-        raise ValueError(f"This takes one run at a time, and got {len(entries)}")
-    whole, numbers = entries[0].run, entries[0].run.voxels.voxel.to_numpy()
+    entry = gather_one(model)
+    whole, numbers = entry.run, entry.run.voxels.voxel.to_numpy()
     if voxel is None:
         scores = (whole if time is None else whole.at(time)).scores
         voxel = scores.voxel[scores.pcc.fillna(-1).idxmax()]

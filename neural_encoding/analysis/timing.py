@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['timed', 'time_course', 'cluster_test', 'latencies', 'layers_over_time']
 
-# %% ../../nbs/5_analysis/56_timing.ipynb #e8a556b1
+# %% ../../nbs/5_analysis/56_timing.ipynb #e0b500a5
 from typing import Any
 
 import numpy as np
@@ -17,20 +17,19 @@ from .comparison import SINGLE_SEED
 from .latency import drawn_curves, latencies_of
 from .pairing import in_common
 from .sampling import Sample
-from .scores import Entry, gather, image_names, sample_of
+from .scores import Entry, gather, gather_one, image_names, sample_of
 from ..data.times import Times, roi_at
 from ..metrics import Floats
 from ..models.run import Run, overall_name
 from ..progress import warn
 
-# %% ../../nbs/5_analysis/56_timing.ipynb #3adaa830
+# %% ../../nbs/5_analysis/56_timing.ipynb #afa64a9c
 def timed(run: Any) -> tuple[Entry, Times]:
     "One run with a time axis, from any of its forms, and its times."
-    if len(entries := gather(run)) != 1:
-        raise ValueError(f"This takes one run at a time, and got {len(entries)}")
-    if (times := entries[0].run.times) is None:
-        raise ValueError(f"This {entries[0].model} was fitted to responses with no time axis")
-    return entries[0], times
+    entry = gather_one(run)
+    if (times := entry.run.times) is None:
+        raise ValueError(f"This {entry.model} was fitted to responses with no time axis")
+    return entry, times
 
 
 def _rois(voxels: pd.DataFrame) -> tuple[list[str], Floats]:

@@ -16,7 +16,7 @@ from ..hardware import lower_gram
 from .grid import pooling_matrix
 from .linear import principal_channels, signed_root
 
-# %% ../../nbs/2_nets/35_fusion.ipynb #1fc757e2
+# %% ../../nbs/2_nets/35_fusion.ipynb #bd4c515c
 def _stretched(maps: Tensor, grid: int) -> Tensor:
     if (sides := (maps.shape[1], maps.shape[2])) == (grid, grid):
         return maps.flatten(1, 2)
@@ -30,8 +30,8 @@ class Fusion(nn.Module):
         self, n_channels: Sequence[int], grid: int = 8, width: int = 256, each: int = 128, rescale: bool = True
     ) -> None:
         super().__init__()
-        self.n_channels, self.grid, self.each = list(n_channels), grid, max(each, width // len(n_channels))
-        self.rescale, self.each = rescale, self.each if rescale else max(n_channels)
+        self.n_channels, self.grid, self.rescale = list(n_channels), grid, rescale
+        self.each = max(each, width // len(n_channels)) if rescale else max(n_channels)
         self.width = min(width, sum(min(n, self.each) for n in n_channels))
         self.projection = nn.Buffer(torch.zeros(sum(n_channels), self.width))
         self.mean = nn.Buffer(torch.zeros(grid, grid, self.width))

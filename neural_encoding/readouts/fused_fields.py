@@ -24,7 +24,7 @@ from ..solvers.field_ridge import candidate_fields, field_bases, field_grid
 from ..solvers.spectrum import Tensors
 from ..task import Targets, batches_of
 
-# %% ../../nbs/4_readouts/24_fused_fields.ipynb #216ed091
+# %% ../../nbs/4_readouts/24_fused_fields.ipynb #5dedf7ad
 def many_fields() -> Tensor:
     "The `(56, 4)` x, y, size, and the share that positions have in the tuning."
     usual, small = candidate_fields(), field_grid(5, 0.3, 0.11)
@@ -47,7 +47,7 @@ class FusedFields(FieldRidge):
         return list(found.values())
 
     def fit(self, features: Features, targets: Targets) -> None:
-        units, taps = self.units(features), self.taps
+        units = self.units(features)
         self._make_fusions(features)
         fits = [
             self._fit_fused(features, own, self.net.fusions[str(number)], targets)
@@ -57,7 +57,7 @@ class FusedFields(FieldRidge):
         ]
         names = [label(own[0], features) if len(own) == 1 else own[0].space for own in units]
         self.net.heads = LinearHeads((head for head, _ in fits), self._gains(fits, names, targets))
-        self.taps, self.layout["n_voxels"] = taps, len(targets.rois)
+        self.layout["n_voxels"] = len(targets.rois)
 
     def restore(self, features: Features, weights: dict[str, Tensor]) -> None:
         self._make_fusions(features)
